@@ -1,0 +1,145 @@
+"""What a network is: named inputs, named outputs, recipes for its tensors, and a forward pass."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..ops.reference import Ops
+
+Config = Mapping[str, Any]
+Shapes = Mapping[str, Sequence[int]]
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An engine tensor as a function of named checkpoint parameters."""
+
+    sources: tuple[str, ...]
+    make: Callable[..., Tensor]
+    dtype: torch.dtype | None = None  # None: the engine's type
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A size that varies: `base` times `factor`, rounded up. Height and width count latent pixels."""
+
+    base: str
+    factor: float = 1
+
+    def size(self, sizes: Mapping[str, int]) -> int:
+        return math.ceil(sizes[self.base] * self.factor)
+
+
+BATCH, HEIGHT, WIDTH, TOKENS, STEPS = map(Dim, ("batch", "height", "width", "tokens", "steps"))
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input of a network."""
+
+    dims: tuple[int | Dim, ...]
+    dtype: torch.dtype | None = None  # None: the engine's type
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(dim if isinstance(dim, int) else dim.size(sizes) for dim in self.dims)
+
+
+def image_port(channels: int, factor: float = 1) -> Port:
+    return Port((BATCH, channels, Dim("height", factor), Dim("width", factor)))
+
+
+def stack_rows(*parts: Tensor) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the checkpoint's names, where layers look up shapes and declare their tensors."""
+
+    shapes: Shapes
+    ops: Ops
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.shapes
+
+    def shape(self, name: str) -> Sequence[int]:
+        if not self.has(name):
+            raise ModelError(f"The checkpoint has no {self.prefix}{name}. Download or convert it again.")
+        return self.shapes[self.prefix + name]
+
+    def each(self, name: str) -> list["Scope"]:
+        """The numbered children of `name`, in order."""
+        start = f"{self.prefix}{name}."
+        numbers = {int(key[len(start) :].partition(".")[0]) for key in self.shapes if key.startswith(start)}
+        return [self / name / number for number in sorted(numbers)]
+
+    def declare(
+        self,
+        name: str,
+        sources: Sequence[str] = (),
+        make: Callable[..., Tensor] = stack_rows,
+        dtype: torch.dtype | None = None,
+    ) -> str:
+        """Record a tensor's recipe and return its key. By default it is the parameter of that name."""
+        sources = sources or [name]
+        for source in sources:
+            self.shape(source)
+        self.recipes[self.prefix + name] = Recipe(tuple(self.prefix + s for s in sources), make, dtype)
+        return self.prefix + name
+
+
+class Network(ABC):
+    """A forward pass that holds no tensors, so that one description serves every backend.
+
+    A key of `recipes` means the same tensor in every network built on one component with one `Ops`.
+    """
+
+    inputs: dict[str, Port]
+    outputs: tuple[str, ...]
+
+    def __init__(self, shapes: Shapes, ops: Ops) -> None:
+        self.ops = ops
+        self.scope = Scope(shapes, ops)
+        self.recipes = self.scope.recipes
+
+    @abstractmethod
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        """The outputs, in the order of `outputs`, given a tensor for each recipe and each input."""
+
+    def scratch(self, feeds: Tensors) -> int:
+        """About how many activation values are alive at the peak, if that is worth reserving."""
+        return 0
+
+    def example(self, sizes: Mapping[str, int], dtype: torch.dtype, seed: int = 0) -> dict[str, Tensor]:
+        """Valid random feeds on the CPU, for tracing, checking and profiling."""
+        generator = torch.Generator().manual_seed(seed)
+        feeds = {}
+        for name, port in self.inputs.items():
+            values = torch.randn(port.shape(sizes), generator=generator)
+            indices = port.dtype == torch.int64
+            feeds[name] = (values.abs().mul(4).clamp(max=15) if indices else values).to(port.dtype or dtype)
+        return feeds
+
+
+def require(config: Config, what: str, **allowed: tuple[Any, ...]) -> None:
+    """Refuse, by name, a config value that the forward pass does not implement."""
+    for key, values in allowed.items():
+        value = config.get(key, values[0])
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item not in values:
+                choices = " or ".join(map(repr, values))
+                raise ModelError(
+                    f"The {what} has {key}={item!r}, which is not implemented. Use a model with {choices}."
+                )

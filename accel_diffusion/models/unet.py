@@ -1,0 +1,165 @@
+"""The UNet of SDXL and its relatives. Its blocks are read off the checkpoint's names."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from ..ops.reference import Ops
+from .layers import Conv, GroupNorm, Upsample
+from .network import BATCH, TOKENS, Config, Dim, Network, Port, Scope, Shapes, Tensors, image_port, require
+from .unet_blocks import Columns, Conditions, Stage
+
+
+def check_config(config: Config) -> None:
+    off, zero, one = (None, False), (0,), (1,)
+    require(
+        config,
+        "UNet",
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        mid_block_type=("UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        act_fn=("silu", "swish"),
+        addition_embed_type=(None, "text_time"),
+        attention_type=("default",),
+        resnet_time_scale_shift=("default",),
+        time_embedding_type=("positional",),
+        flip_sin_to_cos=(True,),
+        conv_in_kernel=(3,),
+        conv_out_kernel=(3,),
+        freq_shift=zero,
+        downsample_padding=one,
+        mid_block_scale_factor=one,
+        resnet_out_scale_factor=one,
+        **dict.fromkeys(
+            [
+                "center_input_sample",
+                "class_embed_type",
+                "cross_attention_norm",
+                "dual_cross_attention",
+                "encoder_hid_dim",
+                "encoder_hid_dim_type",
+                "mid_block_only_cross_attention",
+                "num_class_embeds",
+                "only_cross_attention",
+                "resnet_skip_time_act",
+                "time_embedding_act_fn",
+                "timestep_post_act",
+            ],
+            off,
+        ),
+    )
+
+
+class Trunk:
+    """The blocks, and the columns of the conditioning that they read. A ControlNet's has no up blocks."""
+
+    def __init__(self, scope: Scope, config: Config) -> None:
+        check_config(config)
+        self.time, self.context = Columns(), Columns()
+        downs, ups = scope.each("down_blocks"), scope.each("up_blocks")
+        # diffusers' `attention_head_dim` is, despite its name, the number of heads.
+        heads = config.get("num_attention_heads") or config["attention_head_dim"]
+        heads = [heads] * len(downs) if isinstance(heads, int) else list(heads)
+
+        def stages(block: Scope, count: int) -> list[Stage]:
+            indices = range(len(block.each("resnets")))
+            return [Stage(block, i, config, count, self.time, self.context) for i in indices]
+
+        self.conv_in = Conv(scope, "conv_in")
+        self.down = [stages(block, count) for block, count in zip(downs, heads, strict=True)]
+        self.downsamplers = [Conv(block, "downsamplers.0.conv") for block in downs[:-1]]
+        self.mid = stages(scope / "mid_block", heads[-1])
+        self.up = [stages(block, count) for block, count in zip(ups, heads[::-1], strict=False)]
+        self.upsamplers = [Upsample(block / "upsamplers.0") for block in ups[:-1]]
+
+    def ports(self, channels: int) -> dict[str, Port]:
+        return {
+            "latents": image_port(channels),
+            "time": Port((BATCH, self.time.width)),
+            "context": Port((BATCH, TOKENS, self.context.width)),
+        }
+
+    def skip_ports(self) -> list[Port]:
+        """The shape of each skip connection, then of the middle block's output."""
+        ports = [image_port(self.conv_in.width)]
+        for level, stages in enumerate(self.down):
+            if level:
+                ports.append(image_port(self.downsamplers[level - 1].width, 0.5**level))
+            ports += [image_port(stage.width, 0.5**level) for stage in stages]
+        return [*ports, ports[-1]]
+
+    def descend(self, w: Tensors, x: Tensor, conditions: Conditions, shallow: bool = False) -> list[Tensor]:
+        """From `conv_in`'s output to the tensors of `skip_ports`; if `shallow`, only the first level's."""
+        skips = [x]
+        for level, stages in enumerate(self.down):
+            if level:
+                skips.append(x := self.downsamplers[level - 1].downsample(w, x, centred=True))
+            for stage in stages:
+                skips.append(x := stage(w, x, conditions))
+            if shallow:
+                return skips
+        for stage in self.mid:
+            x = stage(w, x, conditions)
+        return [*skips, x]
+
+
+class UNet(Network):
+    """Predicts the noise in `latents`.
+
+    control: add a ControlNet's `residual_N` to each skip connection and to the middle block.
+    image_prompts: also attend to this many `image_context_N`, whose values carry their adapter's scale.
+    features: "out" also returns what the deep blocks hand to the outermost level; "in" takes that as an
+        input and runs the outermost level alone. Together they are step caching.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        shapes: Shapes,
+        ops: Ops,
+        control: bool = False,
+        image_prompts: int = 0,
+        features: Literal["in", "out"] | None = None,
+    ) -> None:
+        super().__init__(shapes, ops)
+        self.trunk = trunk = Trunk(self.scope, config)
+        self.norm_out = GroupNorm(self.scope, "conv_norm_out", config["norm_num_groups"], config["norm_eps"])
+        self.conv_out = Conv(self.scope, "conv_out")
+        self.shallow = features == "in"
+
+        self.inputs = trunk.ports(shapes["conv_in.weight"][1])
+        self.outputs = ("noise", "features") if features == "out" else ("noise",)
+        images = {
+            f"image_context_{i}": Port((BATCH, Dim(f"image_tokens_{i}"), trunk.context.width))
+            for i in range(image_prompts)
+        }
+        skips = trunk.skip_ports()[: len(trunk.up[-1]) if self.shallow else None] if control else []
+        residuals = {f"residual_{i}": port for i, port in enumerate(skips)}
+        self.contexts, self.residuals = ["context", *images], list(residuals)
+        self.inputs |= images | residuals
+        if self.shallow:
+            self.inputs["features"] = image_port(trunk.upsamplers[-1].width)
+
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        trunk = self.trunk
+        conditions = Conditions(feeds["time"], [feeds[name] for name in self.contexts])
+        skips = trunk.descend(w, trunk.conv_in(w, feeds["latents"]), conditions, self.shallow)
+        for i, name in enumerate(self.residuals):
+            skips[i] = skips[i] + feeds[name]
+
+        def ascend(x: Tensor, stages: list[Stage]) -> Tensor:
+            for stage in stages:
+                x = stage(w, self.ops.concat(x, skips.pop()), conditions)
+            return x
+
+        if self.shallow:
+            features = feeds["features"]
+        else:
+            features = skips.pop()
+            for stages, upsampler in zip(trunk.up, trunk.upsamplers, strict=False):
+                features = upsampler.to(w, ascend(features, stages), skips[-1].shape[2:])
+        noise = self.conv_out(w, self.norm_out(w, ascend(features, trunk.up[-1])))
+        return (noise, features)[: len(self.outputs)]
+
+    def scratch(self, feeds: Tensors) -> int:
+        return 16 * self.trunk.conv_in.width * feeds["latents"][:, 0].numel()

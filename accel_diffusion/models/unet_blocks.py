@@ -1,0 +1,92 @@
+"""The UNet's blocks. What depends only on the prompt or the timestep arrives ready-made, in `Conditions`."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .layers import GEGLU, GroupNorm, LayerNorm, Linear, Resnet, to_image, to_tokens
+from .network import Config, Scope, Tensors
+
+
+class Conditions(NamedTuple):
+    time: Tensor  # [batch, the channels of every resnet]
+    contexts: list[Tensor]  # text, then image prompts: [batch, tokens, keys and values of every layer]
+
+
+@dataclass
+class Columns:
+    """Hands each layer its own columns of a packed conditioning tensor."""
+
+    owners: list[Scope] = field(default_factory=list)
+    width: int = 0
+
+    def claim(self, owner: Scope, width: int) -> slice:
+        self.owners.append(owner)
+        self.width += width
+        return slice(self.width - width, self.width)
+
+
+class TransformerBlock:
+    def __init__(self, scope: Scope, heads: int, context: Columns) -> None:
+        self.ops, self.heads = scope.ops, heads
+        self.norm1, self.norm2, self.norm3 = (LayerNorm(scope, f"norm{i}", 1e-5) for i in (1, 2, 3))
+        self.qkv = Linear(scope / "attn1", "to_q", "to_k", "to_v", fp8=True)
+        self.self_out = Linear(scope / "attn1", "to_out.0")
+        self.query = Linear(scope / "attn2", "to_q", fp8=True)
+        self.cross_out = Linear(scope / "attn2", "to_out.0")
+        self.columns = context.claim(scope / "attn2", 2 * self.query.width)
+        self.geglu = GEGLU(scope, "ff.net.0.proj")
+        self.ff_out = Linear(scope, "ff.net.2", fp8=True)
+
+    def __call__(
+        self, w: Tensors, pending: Linear, h: Tensor, x: Tensor | None, contexts: list[Tensor]
+    ) -> tuple[Linear, Tensor, Tensor]:
+        """The stream is `pending(h) + x`, in and out: each projection runs with the norm that follows it."""
+        x, h = self.norm1.after(w, pending, h, x, self.qkv.fp8)
+        q, k, v = self.qkv(w, h).chunk(3, dim=-1)
+        x, h = self.norm2.after(w, self.self_out, self.ops.attention(q, k, v, self.heads), x, self.query.fp8)
+        q = self.query(w, h)
+        text, *images = (self._attend(q, context) for context in contexts)
+        x, h = self.norm3.after(w, self.cross_out, sum(images, text), x, self.geglu.fp8)
+        return self.ff_out, self.geglu.gate(w, h), x
+
+    def _attend(self, q: Tensor, context: Tensor) -> Tensor:
+        k, v = context[..., self.columns].chunk(2, dim=-1)
+        return self.ops.attention(q, k, v, self.heads)
+
+
+class Transformer:
+    def __init__(self, scope: Scope, groups: int, heads: int, context: Columns) -> None:
+        self.norm = GroupNorm(scope, "norm", groups, 1e-6, silu=False)
+        self.proj_in, self.proj_out = Linear(scope, "proj_in"), Linear(scope, "proj_out")
+        self.blocks = [TransformerBlock(s, heads, context) for s in scope.each("transformer_blocks")]
+
+    def __call__(self, w: Tensors, image: Tensor, contexts: list[Tensor]) -> Tensor:
+        pending, h, x = self.proj_in, to_tokens(self.norm(w, image)), None
+        for block in self.blocks:
+            pending, h, x = block(w, pending, h, x, contexts)
+        return to_image(self.proj_out(w, pending(w, h, x), to_tokens(image)), image)
+
+
+class Stage:
+    """A resnet, and the transformer after it if the block has one."""
+
+    def __init__(
+        self, block: Scope, index: int, config: Config, heads: int, time: Columns, context: Columns
+    ) -> None:
+        groups, resnet, attention = (
+            config["norm_num_groups"],
+            block / "resnets" / index,
+            block / "attentions" / index,
+        )
+        self.resnet = Resnet(resnet, groups, config["norm_eps"], fp8=True)
+        self.width = self.resnet.conv1.width
+        self.columns = time.claim(resnet, self.width)
+        self.transformer = (
+            Transformer(attention, groups, heads, context) if attention.has("norm.weight") else None
+        )
+
+    def __call__(self, w: Tensors, x: Tensor, conditions: Conditions) -> Tensor:
+        x = self.resnet(w, x, conditions.time[:, self.columns])
+        return self.transformer(w, x, conditions.contexts) if self.transformer else x

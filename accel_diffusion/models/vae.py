@@ -1,0 +1,104 @@
+"""The two halves of `AutoencoderKL`. Latents here are unscaled, as in diffusers' `encode` and `decode`."""
+
+from torch import Tensor
+
+from ..ops.reference import Ops
+from .layers import Conv, GroupNorm, Linear, Resnet, Upsample, to_image, to_tokens
+from .network import Config, Network, Scope, Shapes, Tensors, image_port, require
+
+EPS = 1e-6
+
+
+class Block:
+    def __init__(self, scope: Scope, groups: int) -> None:
+        self.resnet, self.bias = Resnet(scope, groups, EPS), scope.declare("conv1.bias")
+
+    def __call__(self, w: Tensors, x: Tensor) -> Tensor:
+        return self.resnet(w, x, w[self.bias][None])
+
+
+class Attention:
+    def __init__(self, scope: Scope, groups: int) -> None:
+        self.ops = scope.ops
+        self.norm = GroupNorm(scope, "group_norm", groups, EPS, silu=False)
+        self.qkv, self.out = Linear(scope, "to_q", "to_k", "to_v"), Linear(scope, "to_out.0")
+
+    def __call__(self, w: Tensors, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(w, to_tokens(self.norm(w, x))).chunk(3, dim=-1)
+        return to_image(self.out(w, self.ops.attention(q, k, v, heads=1), to_tokens(x)), x)
+
+
+class Half(Network):
+    """What the encoder and the decoder have in common."""
+
+    def __init__(self, config: Config, shapes: Shapes, ops: Ops, side: str, levels: str, quant: str) -> None:
+        super().__init__(shapes, ops)
+        require(
+            config,
+            "VAE",
+            _class_name=("AutoencoderKL",),
+            act_fn=("silu", "swish"),
+            down_block_types=("DownEncoderBlock2D",),
+            up_block_types=("UpDecoderBlock2D",),
+        )
+        scope, groups = self.scope / side, config["norm_num_groups"]
+        self.quant = Conv(self.scope, quant) if self.scope.has(f"{quant}.weight") else None
+        self.conv_in, self.conv_out = Conv(scope, "conv_in"), Conv(scope, "conv_out")
+        self.norm_out = GroupNorm(scope, "conv_norm_out", groups, EPS)
+        first, second = (Block(s, groups) for s in scope.each("mid_block.resnets"))
+        attentions = [Attention(s, groups) for s in scope.each("mid_block.attentions")]
+        self.mid: list[Block | Attention] = [first, *attentions, second]
+        self.level_scopes = scope.each(levels)
+        self.levels = [[Block(s, groups) for s in level.each("resnets")] for level in self.level_scopes]
+        self.factor = 2 ** (len(self.levels) - 1)
+
+
+class Decoder(Half):
+    outputs = ("image",)
+
+    def __init__(self, config: Config, shapes: Shapes, ops: Ops) -> None:
+        super().__init__(config, shapes, ops, "decoder", "up_blocks", "post_quant_conv")
+        self.upsamplers = [Upsample(level / "upsamplers.0") for level in self.level_scopes[:-1]]
+        self.inputs = {"latents": image_port(shapes["decoder.conv_in.weight"][1])}
+
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        x = self.conv_in(w, self.quant(w, feeds["latents"]) if self.quant else feeds["latents"])
+        for layer in self.mid:
+            x = layer(w, x)
+        for level, blocks in enumerate(self.levels):
+            if level:
+                x = self.upsamplers[level - 1].to(w, x, (2 * x.shape[2], 2 * x.shape[3]))
+            for block in blocks:
+                x = block(w, x)
+        return (self.conv_out(w, self.norm_out(w, x)),)
+
+    def scratch(self, feeds: Tensors) -> int:
+        # The last level's input, its norm and a narrower result, with room for the gaps between them.
+        width = (self.upsamplers[-1] if self.upsamplers else self.conv_in).width
+        return 3 * width * self.factor**2 * feeds["latents"][:, 0].numel()
+
+
+class Encoder(Half):
+    """Returns `moments`: the latents' means, then their log-variances."""
+
+    outputs = ("moments",)
+
+    def __init__(self, config: Config, shapes: Shapes, ops: Ops) -> None:
+        super().__init__(config, shapes, ops, "encoder", "down_blocks", "quant_conv")
+        self.downsamplers = [Conv(level, "downsamplers.0.conv") for level in self.level_scopes[:-1]]
+        self.inputs = {"image": image_port(shapes["encoder.conv_in.weight"][1], self.factor)}
+
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        x = self.conv_in(w, feeds["image"])
+        for level, blocks in enumerate(self.levels):
+            if level:
+                x = self.downsamplers[level - 1].downsample(w, x, centred=False)
+            for block in blocks:
+                x = block(w, x)
+        for layer in self.mid:
+            x = layer(w, x)
+        x = self.conv_out(w, self.norm_out(w, x))
+        return (self.quant(w, x) if self.quant else x,)
+
+    def scratch(self, feeds: Tensors) -> int:
+        return 4 * self.conv_in.width * feeds["image"][:, 0].numel()

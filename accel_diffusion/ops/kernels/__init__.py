@@ -1,0 +1,1 @@
+"""Triton kernels, each with a thin launcher. Sizes are run-time arguments, never a reason to compile."""

@@ -1,0 +1,42 @@
+"""How the kernels want their weights arranged."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+GATE_RUN = 8  # value and gate rows alternate in runs this long, which puts each pair in one thread
+
+
+def interleave_gates(x: Tensor) -> Tensor:
+    """[values; gates] -> alternating runs, so that any tile of the product holds matching pairs."""
+    return x.unflatten(0, (2, -1, GATE_RUN)).transpose(0, 1).flatten(0, 2)
+
+
+def fold_upsample(weight: Tensor) -> Tensor:
+    """Doubling then 3x3 is, for each of the four output parities, a 2x2 kernel on the input.
+
+    [out, in, 3, 3] -> [row parity, column parity, out, 2, 2, in]
+    """
+    sums = F.pad(weight.float(), (1, 1, 1, 1))
+    sums = sums[..., 1:, :] + sums[..., :-1, :]
+    sums = sums[..., 1:] + sums[..., :-1]  # [out, in, 4, 4]: tap-major, parity-minor
+    return sums.unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(3, 5, 0, 2, 4, 1).contiguous()
+
+
+def fp8_scale(weight: Tensor) -> Tensor:
+    """One scale an output channel, which takes its largest weight to FP8's largest value."""
+    return weight.flatten(1).abs().amax(1).float().clamp_min(1e-20) / FP8_MAX
+
+
+def to_fp8(weight: Tensor) -> Tensor:
+    scale = fp8_scale(weight).view(-1, *[1] * (weight.ndim - 1))
+    return (weight / scale).to(FP8)
+
+
+def geglu_reach(weight: Tensor, bias: Tensor) -> Tensor:
+    """(a, b, c, d) such that |geglu(x)| <= (a|x| + c)(b|x| + d), by Cauchy-Schwarz."""
+    lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
+    # Rounding the weights to FP8 can lengthen a row by a sixteenth.
+    return torch.cat([lengths.view(2, -1).amax(1) * 1.0625, bias.float().abs().view(2, -1).amax(1)])
