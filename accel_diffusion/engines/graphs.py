@@ -1,0 +1,85 @@
+"""CUDA graph capture and replay, for every GPU backend."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from .slab import Slab
+
+Feeds = Mapping[str, Tensor]
+Launch = Callable[[], Feeds]  # enqueues the work on the current stream and returns its outputs
+MAX_GRAPHS = 8  # an engine
+
+
+class Graph:
+    """One captured call. Its inputs and outputs live outside the slab, and everything between in it."""
+
+    def __init__(self, bind: Callable[[Feeds], Launch], feeds: Feeds, slab: Slab) -> None:
+        with torch.inference_mode(False):
+            self.inputs = {name: _buffer(feed).copy_(feed.detach()) for name, feed in feeds.items()}
+        self._loaded: dict[str, tuple[weakref.ref[Tensor], int]] = {}
+        self._launch = launch = bind(self.inputs)  # kept, with whatever it owns, as long as the graph
+        with slab.allocating():  # compiles kernels and plans, which a capture cannot do
+            layouts = {name: torch.empty_like(out, device="meta") for name, out in launch().items()}
+        with torch.inference_mode(False):
+            self.outputs = {name: torch.empty_like(out, device=slab.device) for name, out in layouts.items()}
+
+        self._graph = torch.cuda.CUDAGraph()
+        with slab.streaming():
+            slab.stream.synchronize()
+            self._graph.capture_begin(slab.pool.id, capture_error_mode="thread_local")
+            try:
+                for name, output in launch().items():
+                    self.outputs[name].copy_(output)
+            finally:
+                self._graph.capture_end()
+
+    def __call__(self, feeds: Feeds) -> dict[str, Tensor]:
+        for name, feed in feeds.items():
+            if not self._holds(name, feed):
+                self.inputs[name].copy_(feed)
+        self._graph.replay()
+        return {name: output.clone() for name, output in self.outputs.items()}
+
+    def _holds(self, name: str, feed: Tensor) -> bool:
+        """Whether this very tensor was copied in last time and has not changed, as keys and values do not."""
+        last = self._loaded.pop(name, None)
+        if feed.is_inference():  # these do not count their changes
+            return False
+        self._loaded[name] = weakref.ref(feed), feed._version
+        return last is not None and last[0]() is feed and last[1] == feed._version
+
+
+def _buffer(feed: Tensor) -> Tensor:
+    layout = torch.channels_last if feed.ndim == 4 else torch.contiguous_format
+    return torch.empty_like(feed, memory_format=layout)
+
+
+class GraphCache:
+    """One graph for each set of input shapes, the least recently used dropped first.
+
+    `bind` is given the fixed input buffers (images among them are channels-last) and returns what to capture.
+    """
+
+    def __init__(self, bind: Callable[[Feeds], Launch], slab: Slab, capacity: int = MAX_GRAPHS) -> None:
+        self.bind, self.slab, self.capacity = bind, slab, capacity
+        self._graphs: OrderedDict[tuple[torch.Size, ...], Graph] = OrderedDict()
+        slab.on_move(self.clear)
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, feeds: Feeds) -> dict[str, Tensor]:
+        key = tuple(feed.shape for feed in feeds.values())
+        if key not in self._graphs:
+            if len(self._graphs) >= self.capacity:
+                self._graphs.popitem(last=False)
+            self._graphs[key] = Graph(self.bind, feeds, self.slab)
+        self._graphs.move_to_end(key)
+        return self._graphs[key](feeds)
+
+    def clear(self) -> None:
+        self._graphs.clear()

@@ -1,0 +1,77 @@
+"""One block of GPU scratch memory for engines that run one after another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakMethod
+
+import torch
+
+GRANULE = 2 << 20
+
+
+class Slab:
+    """Sized to the largest need so far. It holds nothing between engine calls.
+
+    The block is the first segment of a PyTorch memory pool. CUDA graphs allocate from the pool, and
+    TensorRT is handed the block's `address`. A need that was underestimated extends the pool.
+    """
+
+    def __init__(self, device: torch.device | str = "cuda") -> None:
+        device = torch.device(device)
+        self.device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+        self.stream = torch.cuda.Stream(self.device)  # the pool reuses a block only on its own stream
+        self.address = self.reserved = 0
+        self._pool: torch.cuda.MemPool | None = None
+        self._tenants: list[WeakMethod[Callable[[], None]]] = []
+
+    @property
+    def pool(self) -> torch.cuda.MemPool:
+        if self._pool is None:
+            with torch.cuda.device(self.device):
+                self._pool = torch.cuda.MemPool()
+        return self._pool
+
+    @property
+    def nbytes(self) -> int:
+        """All that the slab holds on the device."""
+        return sum(segment["total_size"] for segment in self._pool.snapshot()) if self._pool else 0
+
+    def on_move(self, forget: Callable[[], None]) -> None:
+        """Have a bound method called before the block moves, to drop whatever holds its addresses."""
+        self._tenants.append(WeakMethod(forget))
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes <= self.reserved:
+            return
+        self.release()
+        nbytes = -(-nbytes // GRANULE) * GRANULE
+        with self.allocating():
+            self.address = torch.empty(nbytes, dtype=torch.uint8, device=self.device).data_ptr()
+        self.reserved = nbytes
+
+    def release(self) -> None:
+        """Give the memory back. Engines capture their graphs again when they next run."""
+        torch.cuda.synchronize(self.device)
+        self._tenants = [tenant for tenant in self._tenants if tenant()]
+        for tenant in self._tenants:
+            if forget := tenant():
+                forget()
+        self._pool, self.address, self.reserved = None, 0, 0
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Work on the slab's stream, in order with the caller's."""
+        caller = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                yield
+        finally:
+            caller.wait_stream(self.stream)
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Tensors made inside come from the slab, and must be dropped before another engine runs."""
+        with self.streaming(), torch.cuda.use_mem_pool(self.pool, self.device):
+            yield

@@ -1,0 +1,1 @@
+"""Checkpoints, adapters, and the map from their parameters to engine tensors."""
