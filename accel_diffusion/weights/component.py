@@ -1,29 +1,107 @@
 """One model of a checkpoint (a UNet, a VAE, a text encoder), as it was loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from ..errors import ModelError
+from .files import Stamp
+
+# Where a model came from, which says nothing about what it computes.
+_PROVENANCE = ("architectures", "dtype", "torch_dtype", "transformers_version")
+# Buffers, and parts of the whole CLIP model, that text encoder files often carry.
+_UNUSED = ("embeddings.position_ids", "logit_scale", "text_projection.weight")
 
 
 @dataclass(frozen=True, eq=False)
 class Component:
     config: Mapping[str, Any]  # complete: the library's defaults are filled in
     parameters: Mapping[str, Tensor]  # on the host, in any floating type, never written to
+    files: tuple[Stamp, ...] = ()  # what the parameters are mapped from
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self.parameters.items()}
 
+    def check_files(self) -> None:
+        """Call before reading `parameters`, which would show whatever was since written to their files."""
+        for file in self.files:
+            file.check()
+
     @classmethod
     def from_module(cls, module: nn.Module) -> "Component":
         """A copy of a diffusers or transformers model, so that later changes to it do not reach us."""
-        source: Any = module.config
-        config = dict(source) if isinstance(source, Mapping) else source.to_dict()
-        parameters = {
-            name.removeprefix("text_model."): tensor.detach().to("cpu", copy=True)
-            for name, tensor in module.state_dict().items()
-        }
-        return cls(config | {"_class_name": type(module).__name__}, parameters)
+        module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+        what, tensors = f"The {type(module).__name__}", module.state_dict()
+        if wrapped := [name for name in tensors if ".base_layer." in name]:
+            raise ModelError(
+                f"{what} is wrapped by PEFT ({_some(wrapped)}). Call fuse_lora() and unload_lora_weights() "
+                "on the diffusers pipeline first, or load the LoRA here with load_lora_weights()."
+            )
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise ModelError(f"{what} has offloaded weights. Pass it before enabling any CPU offload.")
+        if any(getattr(block, "s1", None) for block in getattr(module, "up_blocks", ())):
+            raise ModelError(f"{what} has FreeU enabled, which is not implemented. Call disable_freeu().")
+        checked = cls.from_tensors(type(module), _config_of(module), tensors, what)
+        return cls(checked.config, {k: v.to("cpu", copy=True) for k, v in checked.parameters.items()})
+
+    @classmethod
+    def from_tensors(
+        cls,
+        kind: Any,
+        config: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        what: str,
+        files: tuple[Stamp, ...] = (),
+    ) -> "Component":
+        """Tensors that must be exactly those of the diffusers or transformers class `kind` with `config`.
+
+        The networks read their structure off the names, so a missing block would otherwise go unnoticed.
+        """
+        model = skeleton(kind, config, what)
+        expected = {name.removeprefix("text_model."): t.shape for name, t in model.state_dict().items()}
+        found = {name.removeprefix("text_model."): tensor for name, tensor in tensors.items()}
+        if hasattr(model, "_fix_state_dict_keys_on_load"):  # older VAEs name their attention differently
+            model._fix_state_dict_keys_on_load(found)
+        found = {name: tensor for name, tensor in found.items() if name in expected or name not in _UNUSED}
+
+        if missing := expected.keys() - found.keys():
+            raise ModelError(f"{what} lacks {_some(missing)}. Download or convert it again.")
+        if extra := found.keys() - expected.keys():
+            raise ModelError(
+                f"{what} has {_some(extra)}, for which its config has no place. Use a plain model."
+            )
+        for name, shape in expected.items():
+            if found[name].shape != shape:
+                raise ModelError(
+                    f"{what} has {name} of shape {list(found[name].shape)}, but its config needs "
+                    f"{list(shape)}. Download or convert it again."
+                )
+            if not found[name].is_floating_point():
+                raise ModelError(f"{what} has {name} quantised to {found[name].dtype}. Use its FP16 version.")
+        return cls(_config_of(model) | {"_class_name": kind.__name__}, found, files)
+
+
+def skeleton(kind: Any, config: Mapping[str, Any], what: str) -> nn.Module:
+    """The library's model with no storage behind it."""
+    try:
+        with torch.device("meta"):
+            if hasattr(kind, "config_class"):
+                return kind(kind.config_class.from_dict(dict(config)))
+            return kind.from_config(dict(config))
+    except Exception as error:  # the libraries validate with whatever error comes to hand
+        raise ModelError(f"{what} has a config that {kind.__name__} rejects: {error}") from error
+
+
+def _config_of(module: nn.Module) -> dict[str, Any]:
+    source: Any = module.config
+    config = dict(source) if isinstance(source, Mapping) else source.to_dict()
+    return {key: value for key, value in config.items() if key[0] != "_" and key not in _PROVENANCE}
+
+
+def _some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")

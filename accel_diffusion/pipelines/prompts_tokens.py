@@ -1,0 +1,96 @@
+"""From text to the chunks of tokens that one CLIP encoder reads."""
+
+import re
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..errors import InputError
+from .prompts_syntax import parse_emphasis
+
+MAX_CHUNKS = 16
+MAX_CHARACTERS = 20_000
+COMMA_REACH = 20  # a full chunk gives up this many tokens at most, to end at a comma
+
+
+class Token(NamedTuple):
+    id: int  # -1: `vector` takes its place
+    weight: float = 1.0
+    vector: Tensor | None = None
+
+
+class Chunker:
+    def __init__(self, tokenizer: Any, length: int) -> None:
+        self.length = length
+        self.backend = tokenizer.backend_tokenizer  # the wrapper around it costs more than the tokenizing
+        self.start, self.end, self.pad = (
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+        )
+        self.embeddings: dict[str, Tensor] = {}  # textual inversion: a lower-case trigger -> [vectors, width]
+        # In a tokenizer that diffusers extended, `word` stands for `word word_1 word_2 ...`.
+        added = tokenizer.get_added_vocab()
+        self._followers = {
+            id: list(takewhile(bool, (added.get(f"{word}_{n}") for n in count(1))))
+            for word, id in added.items()
+        }
+
+    def __call__(self, prompt: str, emphasis: bool) -> list[list[Token]]:
+        """At least one chunk, each without its start, end and padding."""
+        if len(prompt) > MAX_CHARACTERS:
+            raise InputError(f"A prompt has {len(prompt)} characters. Shorten it to {MAX_CHARACTERS}.")
+        if not prompt.isascii() and re.search("[\ud800-\udfff]", prompt):
+            raise InputError("A prompt is not valid Unicode. Check the encoding of its source.")
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        chunks = []
+        for runs in parse_emphasis(prompt) if emphasis else [[(prompt, 1.0)]]:
+            tokens = [token for text, weight in runs for token in self._tokenize(text, weight)]
+            while tokens:
+                cut = self._cut(tokens)
+                chunks.append(tokens[:cut])
+                tokens = tokens[cut:]
+        if len(chunks) > MAX_CHUNKS:
+            raise InputError(
+                f"A prompt fills {len(chunks)} chunks of {self.length - 2} tokens. Keep to {MAX_CHUNKS}."
+            )
+        return chunks or [[]]
+
+    def frame(self, chunk: list[Token]) -> list[int]:
+        return [self.start, *(token.id for token in chunk), self.end] + [self.pad] * (
+            self.length - 2 - len(chunk)
+        )
+
+    def _tokenize(self, text: str, weight: float) -> list[Token]:
+        tokens = []
+        for i, piece in enumerate(self._split(text)):
+            if i % 2:
+                tokens += [Token(-1, weight, vector) for vector in self.embeddings[piece]]
+            else:
+                ids = self.backend.encode(piece, add_special_tokens=False).ids
+                tokens += [
+                    Token(id, weight) for first in ids for id in (first, *self._followers.get(first, ()))
+                ]
+        return tokens
+
+    def _split(self, text: str) -> list[str]:
+        """Text and triggers in turn. A trigger does not match inside a longer word."""
+        if not self.embeddings:
+            return [text]
+        triggers = "|".join(map(re.escape, sorted(self.embeddings, key=len, reverse=True)))
+        edge = r"(?:(?<!\w)|(?!\w))"
+        return re.split(f"{edge}({triggers}){edge}", text.lower())
+
+    def _cut(self, tokens: list[Token]) -> int:
+        """Where the first chunk ends: at a late comma, else between words, else where it is full."""
+        room = self.length - 2
+        if len(tokens) <= room:
+            return len(tokens)
+        pieces = ["" if token.id < 0 else self.backend.id_to_token(token.id) for token in tokens[:room]]
+        for ending, reach in ((",</w>", COMMA_REACH), ("</w>", room)):
+            for cut in range(room, max(room - reach, 0), -1):
+                if pieces[cut - 1].endswith(ending):
+                    return cut
+        return room

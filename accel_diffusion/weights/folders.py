@@ -1,0 +1,103 @@
+"""The parts of a model in diffusers' layout, from a folder or the Hub."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import ModelError
+from .component import Component
+from .files import Stamp, read_tensors
+from .hub import Repository, read_json
+
+# The classes that each kind of component may be, the default first.
+CLASSES = {
+    "unet": ("UNet2DConditionModel",),
+    "vae": ("AutoencoderKL", "AutoencoderTiny"),
+    "controlnet": ("ControlNetModel",),
+    "text_encoder": ("CLIPTextModel", "CLIPTextModelWithProjection"),
+    "text_encoder_2": ("CLIPTextModelWithProjection",),
+}
+
+
+def model_class(kind: str, name: str | None = None, what: str = "The model") -> Any:
+    name = name or CLASSES[kind][0]
+    if name not in CLASSES[kind]:
+        raise ModelError(f"{what} is a {name}, but a {kind} must be a {' or '.join(CLASSES[kind])}.")
+    return getattr(import_module("transformers" if name.startswith("CLIP") else "diffusers"), name)
+
+
+def read_component(
+    repository: Repository, kind: str, folder: str, class_name: str | None = None
+) -> Component:
+    what = f"The {kind} of {repository.name}"
+    config = read_json(repository.get(Path(folder, "config.json").as_posix()))
+    declared = class_name or config.get("_class_name") or (config.get("architectures") or [None])[0]
+    model = model_class(kind, declared, what)
+    paths = _weight_files(repository, folder, text=kind.startswith("text"), strict=kind == "unet")
+    stamps = tuple(map(Stamp.of, paths))
+    return Component.from_tensors(model, config, _read_all(paths), what, stamps)
+
+
+def read_tokenizer(repository: Repository, name: str) -> Any:
+    from transformers import CLIPTokenizer
+
+    folder = repository.folder(name)
+    # Without these, transformers quietly makes a tokenizer that knows no words.
+    if not (folder / "tokenizer.json").is_file():
+        repository.get(f"{name}/vocab.json"), repository.get(f"{name}/merges.txt")
+    try:
+        return CLIPTokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ModelError(f"The {name} in {folder} is damaged ({error}). Download it again.") from error
+
+
+def read_scheduler(repository: Repository, class_name: str) -> Any:
+    import diffusers
+
+    config = read_json(repository.get("scheduler/scheduler_config.json"))
+    if not (class_name.endswith("Scheduler") and hasattr(diffusers, class_name)):
+        raise ModelError(f"{repository.name} uses {class_name}, which diffusers lacks. Pass scheduler=.")
+    return getattr(diffusers, class_name).from_config(config)
+
+
+def read_safety_checker(repository: Repository) -> dict[str, Any]:
+    from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+    from transformers import CLIPConfig, CLIPImageProcessorPil
+
+    config = CLIPConfig.from_dict(read_json(repository.get("safety_checker/config.json")))
+    tensors = _read_all(_weight_files(repository, "safety_checker", text=True, strict=False))
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    processor = read_json(repository.get("feature_extractor/preprocessor_config.json"))
+    return {
+        "safety_checker": StableDiffusionSafetyChecker.from_pretrained(
+            None, config=config, state_dict=tensors
+        ),
+        "feature_extractor": CLIPImageProcessorPil.from_dict(processor),
+    }
+
+
+def _read_all(paths: list[Path]) -> dict[str, Tensor]:
+    return {name: tensor for path in paths for name, tensor in read_tensors(path)[0].items()}
+
+
+def _weight_files(repository: Repository, folder: str, text: bool, strict: bool) -> list[Path]:
+    """One file, or the shards of one. Unless `strict`, a part without the variant is taken plain."""
+    stems = ("model", "pytorch_model") if text else ("diffusion_pytorch_model",) * 2
+    formats = list(zip(stems, ("safetensors", "bin"), strict=True))
+    formats = {None: formats, True: formats[:1], False: formats[1:]}[repository.use_safetensors]
+    tags = ["", ".fp16"]  # many repositories, and most partial downloads, hold only the FP16 variant
+    if repository.variant:
+        tags = [f".{repository.variant}"] + ([] if strict else [""])
+    names = [
+        Path(folder, name).as_posix()
+        for tag in tags
+        for stem, suffix in formats
+        for name in (f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json")
+    ]
+    path = repository.get(*names)
+    if path.suffix != ".json":
+        return [path]
+    shards = sorted(set(read_json(path).get("weight_map", {}).values()))
+    return [repository.get(Path(folder, Path(shard).name).as_posix()) for shard in shards]

@@ -1,0 +1,184 @@
+"""The prompt encoder against diffusers' `encode_prompt`, and past its 77 tokens."""
+
+import pytest
+import torch
+from diffusers import StableDiffusionPipeline, StableDiffusionXLImg2ImgPipeline, UNet2DConditionModel
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from accel_diffusion.engines.builder import EngineBuilder
+from accel_diffusion.engines.submodel import Submodel
+from accel_diffusion.errors import InputError
+from accel_diffusion.models.clip import TextEncoder
+from accel_diffusion.pipelines.prompts import PromptEncoder
+from accel_diffusion.pipelines.prompts_syntax import parse_emphasis
+from accel_diffusion.weights.checkpoint import Checkpoint
+from benchmarks.random_models import TINY, build, random_pipeline
+
+
+def encoder_of(pipe):
+    checkpoint, builder = Checkpoint.from_pipe(pipe), EngineBuilder("torch", "cpu")
+    options = {"final": checkpoint.family == "sd"}
+    parts = [
+        Submodel(name, checkpoint.components[name], TextEncoder, options) for name in checkpoint.tokenizers
+    ]
+    return PromptEncoder(checkpoint, {part.name: builder.load(part) for part in parts})
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return random_pipeline()
+
+
+@pytest.fixture(scope="module")
+def encoder(pipe):
+    return encoder_of(pipe)
+
+
+def assert_matches(pipe, encoder, guided=True, num_images_per_prompt=1, **arguments):
+    arguments["num_images_per_prompt"] = num_images_per_prompt
+    expected = pipe.encode_prompt(device="cpu", do_classifier_free_guidance=guided, **arguments)
+    assert_close(encoder(guided=guided, **arguments)[: len(expected)], expected)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"prompt": "a red circle"},
+        {"prompt": "", "negative_prompt": ""},
+        {"prompt": "A (red:1.3) BREAK  café!\n", "guided": False},
+        {"prompt": "red " * 75, "negative_prompt": "blue", "clip_skip": 1},
+        {"prompt": ["red", "blue", "red"], "negative_prompt": "red", "num_images_per_prompt": 2},
+        {"prompt": "red", "prompt_2": "a square", "negative_prompt": "blue", "negative_prompt_2": "green"},
+        {
+            "prompt": None,
+            "prompt_embeds": torch.ones(1, 77, 64),
+            "pooled_prompt_embeds": torch.ones(1, 32),
+            "negative_prompt": "a",
+        },
+        {
+            "prompt": "a",
+            "negative_prompt_embeds": torch.ones(1, 77, 64),
+            "negative_pooled_prompt_embeds": torch.ones(1, 32),
+        },
+    ],
+)
+def test_prompts_that_fit_match_diffusers(pipe, encoder, arguments):
+    assert_matches(pipe, encoder, **arguments)
+
+
+def test_legacy_end_token_padding_and_an_encoded_empty_negative():
+    pipe = random_pipeline()
+    pipe.text_encoder_2.config.eos_token_id = pipe.text_encoder_2.text_model.eos_token_id = 2
+    pipe.tokenizer.pad_token = "!"
+    pipe.register_to_config(force_zeros_for_empty_prompt=False)
+    assert_matches(pipe, encoder_of(pipe), prompt="a red circle!")
+
+
+def test_refiner_and_sd_match_diffusers(pipe, monkeypatch):
+    narrow = TINY["unet"] | {"cross_attention_dim": 32}
+    parts = pipe.components | {
+        "unet": build(UNet2DConditionModel, narrow),
+        "text_encoder": None,
+        "tokenizer": None,
+    }
+    refiner = StableDiffusionXLImg2ImgPipeline(**parts)
+    assert_matches(refiner, encoder_of(refiner), prompt="a red circle", negative_prompt="blue")
+    unet = build(UNet2DConditionModel, narrow | {"addition_embed_type": None})
+    sd = StableDiffusionPipeline(
+        pipe.vae, pipe.text_encoder, pipe.tokenizer, unet, pipe.scheduler, None, None
+    )
+    encoder = encoder_of(sd)
+    assert_matches(sd, encoder, prompt="a red circle")
+    # With clip_skip, diffusers looks for the final norm where transformers 4 kept it.
+    monkeypatch.setitem(vars(pipe.text_encoder), "text_model", pipe.text_encoder)
+    assert_matches(sd, encoder, prompt="a red circle", clip_skip=2)
+
+
+def test_each_engine_runs_once(pipe):
+    encoder, calls = encoder_of(pipe), []
+    for engine in encoder.engines.values():
+        engine._run = lambda feeds, run=engine._run: calls.append(len(feeds["tokens"])) or run(feeds)
+    encoder(["red " * 80, "blue"], negative_prompt="green", guided=True, clip_skip=1)
+    assert calls == [4, 4]
+
+
+def test_long_prompts_are_chunks_and_short_ones_are_repeated(encoder):
+    first, second = "red " * 60 + ",", "blue " * 30
+    long = encoder([first + second, "green"], negative_prompt="square", guided=True)
+    alone = encoder([first, second, "green", "square"], guided=False)
+    a, b, green, square = alone.embeds
+    assert_close(long.embeds, torch.stack([torch.cat([a, b]), torch.cat([green, green])]))
+    assert_close(long.negative_embeds, square.repeat(2, 2, 1))
+    assert_close(long.pooled, alone.pooled[[0, 2]])
+
+
+@pytest.mark.parametrize(("chunks", "negative", "total"), [(1, 2, 2), (2, 3, 6), (5, 4, 5)])
+def test_prompt_and_negative_may_differ_in_length(encoder, chunks, negative, total):
+    out = encoder("red " * 75 * chunks, negative_prompt="blue " * 75 * negative, guided=True)
+    assert out.embeds.shape == out.negative_embeds.shape == (1, 77 * total, 64)
+
+
+def test_emphasis_scales_its_tokens_and_break_starts_a_chunk(encoder):
+    plain = encoder(["a red circle", "blue"], guided=False).embeds.flatten(0, 1)
+    plain[2] *= 1.5
+    assert_close(encoder("a (red:1.5) circle BREAK blue", guided=False, emphasis=True).embeds[0], plain)
+
+
+@pytest.mark.parametrize(
+    ("text", "sections"),
+    [
+        ("a ((b) c:2) [d]", [[("a ", 1), ("b", 2.2), (" c", 2), (" ", 1), ("d", 1 / 1.1)]]),
+        (r"a \(b\) :) (c [d 16:9", [[("a (b) :) (c [d 16:9", 1)]]),
+        ("(a: -.5 )BREAK b BREAKFAST", [[("a", -0.5)], [(" b BREAKFAST", 1)]]),
+    ],
+)
+def test_emphasis_syntax(text, sections):
+    assert parse_emphasis(text) == sections
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text("ab ()[]:1.\\", max_size=40))
+def test_escaped_text_is_kept_whole(text):
+    escaped = "".join("\\" + c if c in "()[]\\" else c for c in text)
+    assert parse_emphasis(escaped) == [[(text, 1)] if text else []]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.sampled_from(["red ", "circle, ", "zyxwv ", "é", "7"]), min_size=60, max_size=150))
+def test_no_token_is_lost(pipe, encoder, words):
+    text = "".join(words)
+    chunks = encoder.chunkers["text_encoder"](text, emphasis=False)
+    assert max(map(len, chunks)) <= 75
+    assert [token.id for chunk in chunks for token in chunk] == pipe.tokenizer(text).input_ids[1:-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "Give a prompt"),
+        ({"prompt": []}, "Give a prompt"),
+        ({"prompt": 3}, "must be a string"),
+        ({"prompt": "a\udcff"}, "not valid Unicode"),
+        ({"prompt": ["a", "b"], "negative_prompt": ["c"]}, "1 entries for 2 prompts"),
+        ({"prompt": "a", "prompt_embeds": torch.ones(1, 77, 64)}, "not both"),
+        ({"prompt_embeds": torch.ones(1, 77, 64)}, "needs pooled_prompt_embeds"),
+        ({"prompt_embeds": torch.ones(1, 77, 8), "pooled_prompt_embeds": torch.ones(1, 32)}, "tokens, 64"),
+        ({"prompt": "a", "clip_skip": 3}, "from 0 to 2"),
+        ({"prompt": "red " * 1300}, "18 chunks"),
+        ({"prompt": "(a:1000)", "emphasis": True}, "weight of 1000"),
+        ({"prompt": "(" * 100, "emphasis": True}, "nests"),
+    ],
+)
+def test_bad_arguments(encoder, arguments, message):
+    with pytest.raises(InputError, match=message):
+        encoder(guided=True, **arguments)
+
+
+def test_a_negative_without_effect_is_reported(encoder):
+    with pytest.warns(UserWarning, match="guidance is off"):
+        encoder("a", negative_prompt="b", guided=False)
