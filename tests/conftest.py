@@ -3,8 +3,11 @@ import os
 import pytest
 import torch
 
+from tests.ops.interpreter import mend_interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+    mend_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops import packing
+from ..ops.packing import geglu_reach, interleave_gates, without_reach
 from ..ops.reference import Affine
 from .network import Scope, Tensors, stack_rows
 
@@ -47,26 +48,29 @@ class Linear(Layer):
         name = "_".join(names)
         weights = [f"{part}.weight" for part in names]
         self.width = sum(scope.shape(weight)[0] for weight in weights)
-        self._declare_weight(scope, name, weights, lambda *parts: self._arrange(*parts).flatten(1), fp8)
+        self._declare_weight(scope, name, weights, lambda *parts: stack_rows(*parts).flatten(1), fp8)
         if scope.has(f"{names[0]}.bias"):
-            self.keys["bias"] = scope.declare(f"{name}.bias", [f"{n}.bias" for n in names], self._arrange)
-
-    def _arrange(self, *parts: Tensor) -> Tensor:
-        return stack_rows(*parts)
+            self.keys["bias"] = scope.declare(f"{name}.bias", [f"{part}.bias" for part in names])
 
     def __call__(self, w: Tensors, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, self.tensors(w), residual)
 
 
 class GEGLU(Linear):
-    def __init__(self, scope: Scope, name: str) -> None:
-        super().__init__(scope, name, fp8=True)
-        if self.fp8:
-            sources = [f"{name}.weight", f"{name}.bias"]
-            self.keys["reach"] = scope.declare(f"{name}.reach", sources, packing.geglu_reach, torch.float32)
+    """The first half of a feed-forward block. `out` is the second, since in FP8 they share a scale."""
 
-    def _arrange(self, *parts: Tensor) -> Tensor:
-        return packing.interleave_gates(*parts) if self.ops.fused else parts[0]
+    def __init__(self, scope: Scope, name: str, out: str) -> None:
+        super().__init__(scope, name, fp8=True)
+        self.out = Linear(scope, out)
+        both = weight, bias = f"{name}.weight", f"{name}.bias"
+        if self.fp8:
+            self._declare_weight(scope, name, both, lambda w, b: interleave_gates(without_reach(w, w, b)), True)
+            scope.declare(bias, both, lambda w, b: interleave_gates(without_reach(b, w, b)), torch.float32)
+            sources = [f"{out}.weight", *both]
+            self.out._declare_weight(scope, out, sources, lambda o, w, b: o * geglu_reach(w, b), True)
+        elif scope.ops.fused:
+            scope.declare(weight, make=interleave_gates)
+            scope.declare(bias, make=interleave_gates)
 
     def gate(self, w: Tensors, x: Tensor) -> Tensor:
         return self.ops.geglu(x, self.tensors(w))

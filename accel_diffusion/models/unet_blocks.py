@@ -36,8 +36,7 @@ class TransformerBlock:
         self.query = Linear(scope / "attn2", "to_q", fp8=True)
         self.cross_out = Linear(scope / "attn2", "to_out.0")
         self.columns = context.claim(scope / "attn2", 2 * self.query.width)
-        self.geglu = GEGLU(scope, "ff.net.0.proj")
-        self.ff_out = Linear(scope, "ff.net.2", fp8=True)
+        self.geglu = GEGLU(scope, "ff.net.0.proj", "ff.net.2")
 
     def __call__(
         self, w: Tensors, pending: Linear, h: Tensor, x: Tensor | None, contexts: list[Tensor]
@@ -49,7 +48,7 @@ class TransformerBlock:
         q = self.query(w, h)
         text, *images = (self._attend(q, context) for context in contexts)
         x, h = self.norm3.after(w, self.cross_out, sum(images, text), x, self.geglu.fp8)
-        return self.ff_out, self.geglu.gate(w, h), x
+        return self.geglu.out, self.geglu.gate(w, h), x
 
     def _attend(self, q: Tensor, context: Tensor) -> Tensor:
         k, v = context[..., self.columns].chunk(2, dim=-1)

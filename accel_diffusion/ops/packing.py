@@ -25,6 +25,12 @@ def fold_upsample(weight: Tensor) -> Tensor:
     return sums.unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(3, 5, 0, 2, 4, 1).contiguous()
 
 
+def as_transposed(phases: Tensor) -> Tensor:
+    """`fold_upsample`'s result as the [in, out, 4, 4] weight of a transposed convolution of stride 2."""
+    taps = phases.permute(5, 3, 0, 4, 1, 2).flatten(3, 4).flatten(1, 2)
+    return taps.flip(1, 2).permute(0, 3, 1, 2)
+
+
 def fp8_scale(weight: Tensor) -> Tensor:
     """One scale an output channel, which takes its largest weight to FP8's largest value."""
     return weight.flatten(1).abs().amax(1).float().clamp_min(1e-20) / FP8_MAX
@@ -36,7 +42,16 @@ def to_fp8(weight: Tensor) -> Tensor:
 
 
 def geglu_reach(weight: Tensor, bias: Tensor) -> Tensor:
-    """(a, b, c, d) such that |geglu(x)| <= (a|x| + c)(b|x| + d), by Cauchy-Schwarz."""
-    lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
-    # Rounding the weights to FP8 can lengthen a row by a sixteenth.
-    return torch.cat([lengths.view(2, -1).amax(1) * 1.0625, bias.float().abs().view(2, -1).amax(1)])
+    """For each output, `reach` such that |geglu(x)| <= reach * (|x|^2 + 1), by Cauchy-Schwarz.
+
+    With `reach` moved into the next layer's weights, a token's length alone gives its FP8 scale.
+    """
+    lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).hypot(bias.float())
+    rounding = (1 + 2**-4) ** 4  # FP8 can lengthen the value's row, the gate's row, and the token in each
+    return (lengths.view(2, -1).prod(0) * rounding).clamp_min(1e-20)
+
+
+def without_reach(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Divide the value half of `x`, a GEGLU's weight or bias, by the reach."""
+    reach = geglu_reach(weight, bias)
+    return x / torch.cat([reach, torch.ones_like(reach)]).view(-1, *[1] * (x.ndim - 1))

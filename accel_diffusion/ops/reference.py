@@ -17,7 +17,6 @@ class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     scale: Tensor | None = None  # FP8: what each output channel of `weight` was divided by
-    reach: Tensor | None = None  # FP8 GEGLU: what bounds its output
     phases: Tensor | None = None  # upsampling: the 3x3 kernel folded into four 2x2 ones
 
 
@@ -66,7 +65,8 @@ class Ops:
         # PyTorch takes the variance in FP32 by itself; ONNX runtimes take it in the input's type.
         wide = torch.float32 if torch.compiler.is_exporting() else x.dtype
         assert norm.bias is not None
-        y = F.group_norm(x.to(wide), groups, norm.weight.to(wide), norm.bias.to(wide), eps)
+        # Contiguous, because PyTorch's channels-last variance on the CPU cancels when the mean is large.
+        y = F.group_norm(x.to(wide).contiguous(), groups, norm.weight.to(wide), norm.bias.to(wide), eps)
         return (F.silu(y) if silu else y).to(x.dtype)
 
     def conv(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:

@@ -1,0 +1,147 @@
+"""Attention with an online softmax, and the softmax for a head too wide for that."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .gpu import Gpu, await_inputs, describe
+
+LOG2_E = math.log2(math.e)
+MAX_SCORES = 1 << 26  # held at once by `wide_attention`: 256 MiB
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    tail: int  # keys in each block after the last whole one: 77 tokens are 64 + 16
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, MASKED: tl.constexpr):
+    count: tl.constexpr = K.block_shape[1]
+    size: tl.constexpr = K.block_shape[3]
+    scores = tl.dot(q, K.load([b, start, head, 0]).reshape(count, size).T)
+    if MASKED:
+        scores = tl.where((start + tl.arange(0, count) < keys)[None, :], scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    v = V.load([b, start, head, 0]).reshape(count, size)
+    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
+    return new_peak, mass * decay + tl.sum(weights, 1), total
+
+
+@triton.jit(do_not_specialize=["keys"])
+def _attention(Q, K, V, KTail, VTail, Y, keys, scale, OVERLAP: tl.constexpr):
+    queries: tl.constexpr = Q.block_shape[1]
+    size: tl.constexpr = Q.block_shape[3]  # a head is padded with zeros to a power of two
+    first, head, b = tl.program_id(0) * queries, tl.program_id(1), tl.program_id(2)
+    whole = keys - keys % K.block_shape[1]
+    await_inputs(OVERLAP)
+
+    q = Q.load([b, first, head, 0]).reshape(queries, size)
+    peak, mass = tl.full((queries,), -float("inf"), tl.float32), tl.zeros((queries,), tl.float32)
+    total = tl.zeros((queries, size), tl.float32)
+    for start in range(0, whole, K.block_shape[1]):
+        peak, mass, total = _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, False)
+    for start in tl.range(whole, keys, KTail.block_shape[1], num_stages=1):
+        peak, mass, total = _absorb(q, KTail, VTail, b, head, start, keys, scale, peak, mass, total, True)
+    Y.store([b, first, head, 0], (total * (1 / mass)[:, None]).to(Y.dtype).reshape(Y.block_shape))
+
+
+def attention(gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    batch, queries, width = q.shape
+    y = q.new_empty(q.shape)
+    size = max(16, triton.next_power_of_2(width // heads))
+    counts = (blocks.queries, blocks.keys, blocks.keys, blocks.tail, blocks.tail, blocks.queries)
+    gpu.launch(
+        _attention,
+        (triton.cdiv(queries, blocks.queries), heads, batch),
+        *(
+            describe(tensor.unflatten(2, (heads, -1)), [1, count, 1, size])
+            for tensor, count in zip((q, k, v, k, v, y), counts, strict=True)
+        ),
+        k.shape[1],
+        LOG2_E / math.sqrt(width // heads),
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def _short_attention(
+    Q, K, V, Y, queries, keys, scale, q_batch, q_token, kv_batch, kv_token,
+    HEAD: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Up to 64 + 16 keys, all fetched at once: at one prompt's length the time is the loads' latency."""
+    b, lane = tl.program_id(2).to(tl.int64), tl.arange(0, SIZE)[None, :]
+    token, channel = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None], tl.program_id(1) * HEAD + lane
+    near, far, kv = tl.arange(0, 64)[:, None], 64 + tl.arange(0, 16)[:, None], b * kv_batch + channel
+    inside = (token < queries) & (lane < HEAD)
+    await_inputs(OVERLAP)
+
+    q = tl.load(Q + b * q_batch + token * q_token + channel, inside, 0.0)
+    k_near = tl.load(K + kv + near * kv_token, (near < keys) & (lane < HEAD), 0.0)
+    k_far = tl.load(K + kv + far * kv_token, (far < keys) & (lane < HEAD), 0.0)
+    v_near = tl.load(V + kv + near * kv_token, (near < keys) & (lane < HEAD), 0.0)
+    v_far = tl.load(V + kv + far * kv_token, (far < keys) & (lane < HEAD), 0.0)
+    first = tl.where((near < keys).T, tl.dot(q, k_near.T) * scale, -float("inf"))
+    second = tl.where((far < keys).T, tl.dot(q, k_far.T) * scale, -float("inf"))
+    peak = tl.maximum(tl.max(first, 1), tl.max(second, 1))[:, None]
+    first, second = tl.exp2(first - peak), tl.exp2(second - peak)
+    total = tl.dot(second.to(q.dtype), v_far, tl.dot(first.to(q.dtype), v_near))
+    total *= (1 / (tl.sum(first, 1) + tl.sum(second, 1)))[:, None]
+    tl.store(Y + (b * queries + token) * (tl.num_programs(1) * HEAD) + channel, total.to(q.dtype), inside)
+
+
+def short_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int, block: int = 64, warps: int = 4) -> Tensor:
+    batch, queries, width = q.shape
+    y, head = q.new_empty(q.shape), width // heads
+    gpu.launch(
+        _short_attention,
+        (triton.cdiv(queries, block), heads, batch),
+        *(q, k, v, y, queries, k.shape[1], LOG2_E / math.sqrt(head), *q.stride()[:2], *k.stride()[:2]),
+        HEAD=head,
+        SIZE=max(16, triton.next_power_of_2(head)),
+        QUERIES=block,
+        num_warps=warps,
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["keys"])
+def _softmax(Scores, Weights, keys, stride, scale, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    row, lane = tl.program_id(0).to(tl.int64) * stride, tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    peak, mass = -float("inf"), 0.0
+    for start in range(0, stride, BLOCK):
+        scores = tl.load(Scores + row + start + lane, start + lane < stride)
+        scores = tl.where(start + lane < keys, scores * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores))
+        peak, mass = new_peak, mass * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(scores - new_peak))
+    for start in range(0, stride, BLOCK):
+        scores = tl.load(Scores + row + start + lane, start + lane < stride)
+        weights = tl.where(start + lane < keys, tl.exp2(scores * scale - peak) * (1 / mass), 0.0)
+        tl.store(Weights + row + start + lane, weights.to(Weights.dtype.element_ty), start + lane < stride)
+
+
+def wide_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One head, a run of queries at a time, with FP32 scores. Memory grows with the tokens, not their square."""
+    keys, y = k.shape[1], q.new_empty(q.shape)
+    if keys % 16:  # aligned rows keep cuBLAS on its fast kernels
+        k, v = (torch.nn.functional.pad(t, (0, 0, 0, -keys % 16)) for t in (k, v))
+    run, scale = max(128, MAX_SCORES // keys // 128 * 128), LOG2_E / math.sqrt(q.shape[-1])
+    for b in range(len(q)):
+        for queries, out in zip(q[b].split(run), y[b].split(run), strict=True):
+            scores = torch.mm(queries, k[b].T, torch.float32) if q.is_cuda else queries.float() @ k[b].T.float()
+            weights = torch.empty_like(scores, dtype=q.dtype)
+            gpu.launch(_softmax, (len(scores),), scores, weights, keys, k.shape[1], scale, BLOCK=4096, num_warps=8)
+            torch.mm(weights, v[b], out=out)
+            del scores, weights
+    return y

@@ -1,0 +1,62 @@
+"""The passes that finish a product which cuBLAS or cuDNN computed."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import packing
+from .gpu import Gpu, await_inputs
+from .matmul import gelu
+
+GATE_RUN = tl.constexpr(packing.GATE_RUN)
+ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)
+
+
+@triton.jit
+def _block(rows, width):
+    across = tl.cdiv(width, COLUMNS)
+    row = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+def _grid(y: Tensor) -> tuple[tuple[int], int, int]:
+    rows, width = y.numel() // y.shape[-1], y.shape[-1]
+    return (triton.cdiv(rows, ROWS.value) * triton.cdiv(width, COLUMNS.value),), rows, width
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add(Y, Bias, Residual, rows, width, OVERLAP: tl.constexpr):
+    row, column, inside = _block(rows, width)
+    await_inputs(OVERLAP)
+    y = tl.load(Y + row * width + column, inside).to(tl.float32)
+    if Bias is not None:
+        y += tl.load(Bias + column, column < width).to(tl.float32)
+    if Residual is not None:
+        y += tl.load(Residual + row * width + column, inside).to(tl.float32)
+    tl.store(Y + row * width + column, y.to(Y.dtype.element_ty), inside)
+
+
+def add_(gpu: Gpu, y: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """`y += bias + residual`, contiguous with channels last."""
+    if bias is not None or residual is not None:
+        grid, rows, width = _grid(y)
+        gpu.launch(_add, grid, y, bias, residual, rows, width)
+    return y
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate(X, Y, rows, width, OVERLAP: tl.constexpr):
+    row, column, inside = _block(rows, width)
+    X += 2 * row * width + column // GATE_RUN * (2 * GATE_RUN) + column % GATE_RUN
+    await_inputs(OVERLAP)
+    y = tl.load(X, inside).to(tl.float32) * gelu(tl.load(X + GATE_RUN, inside).to(tl.float32))
+    tl.store(Y + row * width + column, y.to(Y.dtype.element_ty), inside)
+
+
+def gate(gpu: Gpu, x: Tensor) -> Tensor:
+    """GEGLU's second half, on interleaved values and gates."""
+    y = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
+    grid, rows, width = _grid(y)
+    gpu.launch(_gate, grid, x, y, rows, width)
+    return y

@@ -1,0 +1,60 @@
+"""What the launchers know about the GPU, and the one place that launches a kernel."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..support import interpreted
+
+INTERPRETED = tl.constexpr(interpreted())
+
+
+class Scaled(NamedTuple):
+    """An FP8 activation that stands for `values * scale`: one scale a token, or one an image."""
+
+    values: Tensor
+    scale: Tensor
+    dtype: torch.dtype  # of what is computed from it
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for Hopper
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return cls(90, 4)  # the interpreter takes Hopper's paths
+        found = torch.cuda.get_device_properties(device)
+        return cls(10 * found.major + found.minor, found.multi_processor_count)
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= 90 and not INTERPRETED
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        kernel[grid](*args, OVERLAP=self.overlaps_launches, launch_pdl=self.overlaps_launches, **constants)
+
+
+def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    # PyTorch leaves the stride of a dimension of size 1 arbitrary; the hardware wants each aligned.
+    strides = list(tensor.stride())
+    for axis in reversed(range(tensor.ndim - 1)):
+        if tensor.shape[axis] == 1:
+            strides[axis] = strides[axis + 1] * tensor.shape[axis + 1]
+    return TensorDescriptor(tensor, list(tensor.shape), strides, block)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Every kernel's first act. It may have started early, while the one before it was still running."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,176 @@
+"""Each fused operation against the reference in FP32, on awkward shapes. On a GPU if there is one."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+
+from accel_diffusion.ops import fused, packing, tiles
+from accel_diffusion.ops.kernels import attention as attention_kernels
+from accel_diffusion.ops.kernels.gpu import Scaled
+from accel_diffusion.ops.reference import Affine, Ops
+from tests.helpers import relative_error
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+REFERENCE, FUSED = Ops(), fused.FusedOps(DEVICE)
+# A few roundings of the result: 2^-11, 2^-8 and 2^-4 each at most, and about 0.4 of that on average.
+TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 5e-3, packing.FP8: 0.035}
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[None, *range(len(tiles.HOPPER_TILES))])
+def tile(request, monkeypatch):
+    """Force the library, then each tile in turn."""
+    if request.param is not None and FUSED.gpu.capability != tiles.HOPPER:
+        pytest.skip("these tiles are for Hopper")
+    monkeypatch.setattr(tiles, "WORTHWHILE", 2 if request.param is None else 0)
+    if request.param is not None:
+        monkeypatch.setattr(tiles, "HOPPER_TILES", [tiles.HOPPER_TILES[request.param]])
+    monkeypatch.setattr(fused, "choose_tile", tiles.choose_tile.__wrapped__)
+
+
+def randn(*shape, dtype=torch.float16, scale=1.0, mean=0.0):
+    x = (torch.randn(shape) * scale + mean).to(DEVICE, dtype)
+    return x.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else x
+
+
+def layer(*shape, dtype=torch.float16):
+    return Affine(randn(*shape, dtype=dtype, scale=torch.Size(shape[1:]).numel() ** -0.5), randn(shape[0], dtype=dtype))
+
+
+def exact(x):
+    """On the CPU in FP32, with any FP8 scale multiplied in."""
+    if isinstance(x, Scaled):
+        per = (-1, 1, 1, 1) if x.values.ndim == 4 else (*x.values.shape[:-1], 1)
+        return exact(x.values) * exact(x.scale).view(per)
+    if isinstance(x, Affine):
+        scale = 1 if x.scale is None else exact(x.scale).view(-1, *[1] * (x.weight.ndim - 1))
+        return Affine(exact(x.weight) * scale, exact(x.bias))
+    return x.cpu().float() if isinstance(x, torch.Tensor) else x
+
+
+def check(op, *args, dtype=torch.float16):
+    expected = getattr(REFERENCE, op)(*map(exact, args))
+    assert relative_error(exact(getattr(FUSED, op)(*args)), expected) < TOLERANCE[dtype]
+
+
+def quantised(affine):
+    return Affine(packing.to_fp8(affine.weight), affine.bias, packing.fp8_scale(affine.weight))
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 16, 16), (77, 80, 176), (333, 128, 336)])
+def test_linear(tile, tokens, inputs, outputs):
+    check("linear", randn(2, tokens, inputs), layer(outputs, inputs), randn(2, tokens, outputs))
+
+
+def test_linear_over_many_bands_of_tiles(tile):
+    check("linear", randn(1, 2400, 16), layer(272, 16)._replace(bias=None))
+
+
+def test_linear_norm(tile):
+    args = randn(2, 37, 48), layer(96, 48), randn(2, 37, 96, mean=1), layer(96), 1e-5
+    for actual, expected in zip(FUSED.linear_norm(*args), REFERENCE.linear_norm(*map(exact, args)), strict=True):
+        assert relative_error(actual, expected) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize("scale", [1, 20])
+def test_geglu(tile, scale):
+    x, plain = randn(2, 75, 48, scale=scale), layer(352, 48)
+    packed = Affine(*map(packing.interleave_gates, plain[:2]))
+    expected = REFERENCE.geglu(exact(x), exact(plain))
+    assert relative_error(FUSED.geglu(x, packed), expected) < TOLERANCE[torch.float16]
+
+
+@HALVES
+@pytest.mark.parametrize(("side", "height", "width"), [(3, 1, 1), (3, 9, 19), (1, 5, 7)])
+def test_conv(tile, side, height, width, dtype):
+    x, residual = randn(2, 80, height, width, dtype=dtype), randn(2, 176, height, width, dtype=dtype)
+    check("conv", x, layer(176, 80, side, side, dtype=dtype), residual, dtype=dtype)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 32), (32, 3)])
+def test_thin_conv(inputs, outputs):
+    check("conv", randn(2, inputs, 5, 6), layer(outputs, inputs, 3, 3))
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_downsample(centred):
+    check("downsample", randn(2, 16, 7, 10), layer(32, 16, 3, 3), centred)
+
+
+@pytest.mark.parametrize("size", [(10, 18), (9, 18), (10, 17)])
+def test_upsample(tile, size):
+    conv = layer(32, 16, 3, 3)
+    check("upsample", randn(2, 16, 5, 9), conv._replace(phases=packing.fold_upsample(conv.weight).half()), size)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("width", [24, 640, 1280])
+def test_layer_norm(width, fp8):
+    x = randn(2, 3, width, mean=300)
+    x[0, 0, 5] = 30000
+    check("layer_norm", x, layer(width), 1e-5, fp8, dtype=packing.FP8 if fp8 else torch.float16)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_group_norm(seed):
+    pick = random.Random(seed)
+    dtype, fp8 = pick.choice([torch.float16, torch.bfloat16]), seed % 4 == 3
+    groups, size, batch = pick.choice([4, 8]), pick.choice([2, 10, 30]), pick.randint(1, 2)
+    x = randn(batch, groups * size, pick.randint(1, 30), pick.randint(1, 30), dtype=dtype, mean=100 * (seed % 2))
+    shift = pick.choice([None, randn(1, groups * size), randn(batch, 500)[:, 8 : 8 + groups * size]])
+    args = x, layer(groups * size, dtype=dtype), groups, 1e-5, pick.random() < 0.7, shift, fp8
+    check("group_norm", *args, dtype=packing.FP8 if fp8 else dtype)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "head"),
+    [(1, 1, 1, 64), (70, 77, 2, 64), (65, 80, 3, 40), (70, 81, 2, 64), (130, 256, 1, 32), (67, 231, 2, 40)],
+)
+def test_attention(queries, keys, heads, head):
+    q = randn(2, queries, 2 * heads * head, scale=2)[..., heads * head :]
+    check("attention", q, *randn(2, keys, 2 * heads * head, scale=2).chunk(2, -1), heads)
+
+
+@HALVES
+def test_wide_attention_in_runs(dtype, monkeypatch):
+    monkeypatch.setattr(attention_kernels, "MAX_SCORES", 1)
+    check("attention", *randn(1, 131, 3 * 272, dtype=dtype, scale=2).chunk(3, -1), 1, dtype=dtype)
+
+
+class TestFp8:
+    @pytest.fixture(autouse=True)
+    def supported(self):
+        if FUSED.gpu.capability < 89:
+            pytest.skip("this GPU has no FP8")
+
+    def test_linear(self, tile):
+        x = FUSED.layer_norm(randn(2, 70, 144), layer(144), 1e-5, fp8=True)
+        check("linear", x, quantised(layer(176, 144)), randn(2, 70, 176))
+
+    def test_conv(self, tile):
+        image = randn(2, 48, 9, 19)
+        image[1, 0, 4, 4] = 100  # so that the two images' scales differ
+        x = FUSED.group_norm(image, layer(48), 4, 1e-5, True, fp8=True)
+        check("conv", x, quantised(layer(176, 48, 3, 3)), randn(2, 176, 9, 19))
+
+    @pytest.mark.parametrize("aligned", [False, True])
+    def test_geglu_never_saturates(self, tile, aligned):
+        tokens, (weight, bias) = randn(1, 40, 64), layer(96, 64)[:2]
+        weight[3] *= 1000
+        if aligned:  # the worst case: a value row and its gate both point along a token
+            weight[5] = weight[53] = F.layer_norm(tokens[0, 0].float(), [64])
+        norm = Affine(torch.ones_like(tokens[0, 0]), torch.zeros_like(tokens[0, 0]))
+        x = FUSED.layer_norm(tokens, norm, 1e-5, fp8=True)
+        shrunk = Affine(*(packing.without_reach(t, weight, bias) for t in (weight, bias)))
+        y = FUSED.geglu(x, quantised(Affine(*map(packing.interleave_gates, shrunk[:2]))))
+        assert exact(y.values).abs().max() < packing.FP8_MAX
+        assert relative_error(exact(y), REFERENCE.geglu(exact(x), exact(quantised(shrunk)))) < TOLERANCE[packing.FP8]
