@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .engines.builder import EngineBuilder as EngineBuilder
     from .errors import AccelDiffusionError as AccelDiffusionError
+    from .pipelines import load_pipeline as load_pipeline
+    from .pipelines.pipeline import AcceleratedSDPipeline as AcceleratedSDPipeline
+    from .pipelines.pipeline import AcceleratedSDXLPipeline as AcceleratedSDXLPipeline
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     "AccelDiffusionError": "errors",
+    "AcceleratedSDPipeline": "pipelines.pipeline",
+    "AcceleratedSDXLPipeline": "pipelines.pipeline",
     "EngineBuilder": "engines.builder",
+    "load_pipeline": "pipelines",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,56 @@
+"""ControlNet: the UNet's descending half, with a projection of each skip connection."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.reference import Ops
+from .layers import Conv
+from .network import Config, Network, Port, Shapes, Tensors, image_port, require
+from .unet import Trunk
+from .unet_blocks import Conditions
+
+
+class Hint(Network):
+    """Embeds the control image, which does not change from step to step."""
+
+    outputs = ("hint",)
+
+    def __init__(self, config: Config, shapes: Shapes, ops: Ops) -> None:
+        super().__init__(shapes, ops)
+        require(config, "ControlNet", controlnet_conditioning_channel_order=("rgb", "bgr"))
+        self.reversed = config["controlnet_conditioning_channel_order"] == "bgr"
+        scope = self.scope / "controlnet_cond_embedding"
+        self.conv_in, self.conv_out = Conv(scope, "conv_in"), Conv(scope, "conv_out")
+        convs = [Conv(scope, f"blocks.{i}") for i in range(len(scope.each("blocks")))]
+        self.levels = list(zip(convs[::2], convs[1::2], strict=True))
+        self.inputs = {"image": image_port(scope.shape("conv_in.weight")[1], 2 ** len(self.levels))}
+
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        x = F.silu(self.conv_in(w, feeds["image"].flip(1) if self.reversed else feeds["image"]))
+        for conv, strided in self.levels:
+            x = F.silu(strided.downsample(w, F.silu(conv(w, x)), centred=True))
+        return (self.conv_out(w, x),)
+
+
+class ControlNet(Network):
+    """Returns the UNet's `residual_N`, times `scale`; if `shallow`, only those of the outermost level."""
+
+    def __init__(self, config: Config, shapes: Shapes, ops: Ops, shallow: bool = False) -> None:
+        super().__init__(shapes, ops)
+        require(config, "ControlNet", _class_name=("ControlNetModel",), global_pool_conditions=(False,))
+        self.trunk, self.shallow = Trunk(self.scope, config), shallow
+        names = [f"controlnet_down_blocks.{i}" for i in range(len(self.trunk.skip_ports()) - 1)]
+        names = names[: len(self.trunk.down[0]) + 1] if shallow else [*names, "controlnet_mid_block"]
+        self.projections = [Conv(self.scope, name) for name in names]
+        self.outputs = tuple(f"residual_{i}" for i in range(len(names)))
+        self.inputs = self.trunk.ports(shapes["conv_in.weight"][1])
+        self.inputs |= {"hint": image_port(self.trunk.conv_in.width), "scale": Port((1,), torch.float32)}
+        if not self.trunk.context.width:  # the small SDXL ControlNets have no attention
+            del self.inputs["context"]
+
+    def __call__(self, w: Tensors, feeds: Tensors) -> tuple[Tensor, ...]:
+        conditions = Conditions(feeds["time"], [feeds["context"]] if "context" in self.inputs else [])
+        x = self.trunk.conv_in(w, feeds["latents"], feeds["hint"])
+        skips, scale = self.trunk.descend(w, x, conditions, self.shallow), feeds["scale"].to(x.dtype)
+        return tuple(project(w, skip) * scale for project, skip in zip(self.projections, skips, strict=True))

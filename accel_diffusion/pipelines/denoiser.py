@@ -1,0 +1,142 @@
+"""One request's noise prediction: conditioning, ControlNets, the UNet and guidance."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..engines.engine import Engine
+from ..engines.submodel import Submodel
+from ..weights.checkpoint import Checkpoint
+from .prompts import Encoded
+from .request import Request
+from .step_cache import StepCache
+from .submodels import Engines, Features, unet_variant
+from .transfers import upload
+
+Tensors = dict[str, Tensor]
+
+
+class Denoiser:
+    """`tensors` are what a callback may see, under diffusers' names. Negative rows come first.
+
+    After changing them, `image_contexts` or whether it is `guided`, call `condition`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        checkpoint: Checkpoint,
+        engines: Engines,
+        controlnets: Sequence[Mapping[str, Submodel]],
+        tensors: Tensors,
+        image_contexts: list[Tensor],
+    ) -> None:
+        self.request, self.engines, self.tensors, self.image_contexts = (
+            request,
+            engines,
+            tensors,
+            image_contexts,
+        )
+        self.guidance_scale = request.guidance_scale
+        self.cache = StepCache(request.step_cache, len(request.schedule))
+        self.unets = {
+            features: engines.of(
+                unet_variant(checkpoint, bool(request.controls), len(image_contexts), features)
+            )
+            for features in self.cache.variants
+        }
+        self.controls = list(zip(request.controls, controlnets, strict=False))
+        self.hints = [self._embed(control.image, parts["hint"]) for control, parts in self.controls]
+        self.condition()
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1 and not self.request.traits.guidance_width
+
+    def condition(self) -> None:
+        """All that does not depend on the latents. Each step passes these very tensors: graphs copy none."""
+        device, batch = self.request.traits.device, self.request.count * (1 + self.guided)
+        self.times, self.constants = self._conditioning(self.engines["conditioning"])
+        self.constants |= {f"image_context_{i}": x[-batch:] for i, x in enumerate(self.image_contexts)}
+        self.control_feeds = []
+        for (control, parts), hint in zip(self.controls, self.hints, strict=True):
+            times, constants = self._conditioning(self.engines.of(parts["conditioning"]))
+            constants |= {"hint": hint.repeat(batch // len(hint), 1, 1, 1)}
+            constants |= {"scale": torch.full((1,), control.scale, device=device)}
+            self.control_feeds.append((times, constants))
+        self._zeros: Tensors = {}
+        self.cache.clear()
+
+    def __call__(self, latents: Tensor, step: int) -> Tensor:
+        latents = torch.cat([latents, latents]) if self.guided else latents
+        features = self.cache.variant(step)
+        feeds = self.constants | self._residuals(latents, step, features) | self.cache.feeds(step)
+        if self.request.traits.inpainting:
+            painting = (self.tensors[name][-len(latents) :] for name in ("mask", "masked_image_latents"))
+            latents = torch.cat([latents, *painting], dim=1)
+        outputs = self.unets[features](latents=latents, time=self.times[step], **feeds)
+        self.cache.keep(step, outputs)
+        return self._guide(outputs["noise"]) if self.guided else outputs["noise"]
+
+    def _guide(self, noise: Tensor) -> Tensor:
+        negative, positive = noise.chunk(2)
+        guided = torch.lerp(negative, positive, self.guidance_scale)
+        if self.request.guidance_rescale > 0:
+            ratio = positive.std((1, 2, 3), keepdim=True) / guided.std((1, 2, 3), keepdim=True)
+            guided = torch.lerp(guided, guided * ratio, self.request.guidance_rescale)
+        return guided
+
+    def _conditioning(self, engine: Engine) -> tuple[Tensor, Tensors]:
+        """Each step's time embedding, and the keys and values."""
+        text = self.tensors["prompt_embeds"]
+        feeds = {"timesteps": self.request.schedule.timesteps.float(), "text": text}
+        if "pooled" in engine.inputs:
+            feeds |= {"pooled": self.tensors["add_text_embeds"], "time_ids": self.tensors["add_time_ids"]}
+        if "guidance" in engine.inputs:
+            embedding = _embed_guidance(self.request.guidance_scale, self.request.traits.guidance_width)
+            feeds["guidance"] = embedding.repeat(len(text), 1)
+        outputs = engine(**feeds)
+        return outputs.pop("time"), outputs
+
+    def _embed(self, image: Tensor, submodel: Submodel) -> Tensor:
+        hint = self.engines.of(submodel)(image=image)["hint"]
+        return hint if len(hint) == 1 else hint.repeat_interleave(self.request.per_prompt, dim=0)
+
+    def _residuals(self, latents: Tensor, step: int, features: Features) -> Tensors:
+        """The sum over the ControlNets that act on this step."""
+        total: Tensors = {}
+        for (control, parts), (times, constants) in zip(self.controls, self.control_feeds, strict=True):
+            if control.acts(step, len(times)):
+                controlnet = self.engines.of(parts["shallow" if features == "in" else "full"])
+                residuals = controlnet(latents=latents, time=times[step], **constants)
+                total = {name: total[name].add_(x) for name, x in residuals.items()} if total else residuals
+        if total or not self.controls:
+            return total
+        sizes = {"batch": len(latents), "height": latents.shape[2], "width": latents.shape[3]}
+        ports = {
+            name: port for name, port in self.unets[features].inputs.items() if name.startswith("residual")
+        }
+        for name in ports.keys() - self._zeros.keys():
+            self._zeros[name] = latents.new_zeros(ports[name].shape(sizes))
+        return {name: self._zeros[name] for name in ports}
+
+
+def prompt_tensors(request: Request, encoded: Encoded) -> Tensors:
+    def rows(negative: Tensor | None, positive: Tensor) -> Tensor:
+        return torch.cat([negative, positive]) if request.guided and negative is not None else positive
+
+    tensors = {"prompt_embeds": rows(encoded.negative_embeds, encoded.embeds)}
+    if request.time_ids is not None and encoded.pooled is not None:
+        time_ids = request.time_ids[0 if request.guided else 1 :].repeat_interleave(request.count, dim=0)
+        tensors["add_text_embeds"] = rows(encoded.negative_pooled, encoded.pooled)
+        tensors["add_time_ids"] = upload(time_ids, request.traits.device)
+    return tensors
+
+
+def _embed_guidance(scale: float, width: int) -> Tensor:
+    """How a latent consistency model is told the guidance that it was distilled with."""
+    half = width // 2
+    angles = 1000 * (scale - 1) * torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1)))
+    return torch.cat([angles.sin(), angles.cos(), torch.zeros(width % 2)])

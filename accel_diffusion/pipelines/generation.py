@@ -1,0 +1,80 @@
+"""One request, stage by stage: text, input pictures, denoising, decoding."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .arguments import EMBEDDINGS, PROMPTS
+from .callbacks import call_back
+from .denoiser import Denoiser, prompt_tensors
+from .loop import denoise
+from .output import PipelineOutput, convert
+from .request import Request
+from .start import start
+
+if TYPE_CHECKING:
+    from .pipeline import AcceleratedPipeline
+
+
+def generate(pipe: "AcceleratedPipeline", request: Request, refining: Request | None) -> PipelineOutput:
+    output_type = request.given.output_type
+    if output_type != "latent":
+        pipe.autoencoder.prepare(request.shape)
+    with pipe.using_loras(request.given.loras, request.lora_scale):
+        latents = _latents(pipe, request)
+    if refining and not pipe.interrupt:
+        refining.image = latents
+        with request.given.refiner.using_loras(None, None):
+            latents = _latents(request.given.refiner, refining)
+
+    with pipe.stages("decode"):
+        if output_type == "latent":
+            return PipelineOutput(convert(latents, latents, output_type))
+        decoded, flagged = pipe.autoencoder.decode(latents), None
+        if pipe.safety_checker:
+            decoded, flagged = _censor(pipe, decoded, latents)
+        images = convert(decoded, latents, output_type)
+    if request.crop:
+        images = [request.crop.paste(image) for image in images]
+    return PipelineOutput(images, flagged)
+
+
+def _latents(pipe: "AcceleratedPipeline", request: Request) -> Tensor:
+    with pipe.stages("text"):
+        tensors = prompt_tensors(request, pipe.prompt_encoder(**prompt_arguments(request)))
+    with pipe.stages("encode"):
+        first = start(request, pipe.autoencoder, pipe.dtype)
+        image_contexts = pipe.image_prompts.encode(request)
+
+    steps = len(request.schedule)
+    bar = tqdm(total=steps, **pipe.progress_bar_config)
+    with pipe.stages("denoise"), pipe.running(request), bar:
+        parts = pipe.checkpoint, pipe.engines, pipe.controlnets
+        denoiser = Denoiser(request, *parts, tensors | first.painting, image_contexts())
+
+        def after_step(step: int, timestep: Tensor, latents: Tensor) -> tuple[Tensor, bool]:
+            bar.update()
+            return call_back(pipe, denoiser, step, timestep, latents, image_contexts), pipe.interrupt
+
+        return denoise(denoiser, request.schedule, first, after_step)
+
+
+def prompt_arguments(request: Request) -> dict[str, Any]:
+    given = request.given.pick(*PROMPTS, *EMBEDDINGS, "clip_skip", "negative_clip_skip", "emphasis")
+    used = {name: value for name, value in given.items() if value is not None}
+    return used | {"guided": request.guided, "num_images_per_prompt": request.per_prompt}
+
+
+def _censor(pipe: "AcceleratedPipeline", decoded: Tensor, latents: Tensor) -> tuple[Tensor, list[bool]]:
+    """The checkpoint's safety checker, as diffusers runs it: a flagged picture becomes black."""
+    features = pipe.checkpoint.extras["feature_extractor"](
+        convert(decoded, latents, "pil"), return_tensors="pt"
+    )
+    pixels = features.pixel_values.to(pipe.safety_checker.device, pipe.safety_checker.dtype)
+    _, flags = pipe.safety_checker(images=torch.zeros(len(decoded), 1), clip_input=pixels)
+    for picture, flag in zip(decoded, flags, strict=True):
+        if flag:
+            picture.fill_(-1)
+    return decoded, [bool(flag) for flag in flags]

@@ -1,0 +1,170 @@
+"""Input pictures, from files as people have them to the tensors that diffusers would make."""
+
+import io
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.image_processor import VaeImageProcessor
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
+
+from ..errors import InputError
+from .limits import MAX_INPUT_PIXELS, MULTIPLE
+
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
+Box = tuple[int, int, int, int]
+_PROCESSING = {
+    "image": {},
+    "mask_image": {"do_normalize": False, "do_binarize": True, "do_convert_grayscale": True},
+    "control_image": {"do_normalize": False},
+}
+
+
+def open_image(source: Any) -> Image.Image:
+    """An upright 8-bit RGB picture, with white behind whatever was transparent."""
+    return _flatten(read_image(source), "white")
+
+
+def open_mask(source: Any) -> Image.Image:
+    """An upright greyscale mask, white where the picture is to be repainted."""
+    image = read_image(source)
+    mask = _flatten(image, "black")
+    if image.mode == "RGBA" and np.asarray(image)[..., 3].min() < 128:
+        values = np.asarray(mask)
+        if values.max() < 128 or np.ptp(values, axis=-1).max() > 32:  # not white strokes on a clear layer
+            raise InputError(
+                "The mask has transparent parts, and tools disagree on what those mean. "
+                "Save it without alpha: white where the picture is to be repainted, black elsewhere."
+            )
+    return mask.convert("L")
+
+
+def read_image(source: Any) -> Image.Image:
+    """A path, binary file or PIL image as an upright RGB or RGBA picture."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The picture"
+    if not isinstance(source, str | os.PathLike | Image.Image) and not hasattr(source, "read"):
+        raise InputError(f"Expected a picture or its path, not {type(source).__name__}.")
+    too_large = InputError(f"{name} has more than {MAX_INPUT_PIXELS:,} pixels. Scale it down first.")
+    try:
+        image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
+        if image.width * image.height <= MAX_INPUT_PIXELS:  # known from the header, before any decoding
+            return _eight_bits(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        pass
+    except (OSError, ValueError, SyntaxError, ImageCms.PyCMSError) as error:
+        raise InputError(f"{name} cannot be read: {error}. Use a whole {', '.join(FORMATS)} file.") from error
+    raise too_large
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
+        return Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8)).convert(
+            "RGB"
+        )
+    if image.mode == "F":
+        raise ValueError("its floating-point values have no fixed range")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def _flatten(image: Image.Image, colour: str) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The value of one image argument: PIL images, or a tensor [batch, channels, height, width]."""
+
+    name: str
+    items: list[Image.Image] | Tensor
+
+    @classmethod
+    def read(cls, name: str, value: Any) -> "Pictures":
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if not items:
+            raise InputError(f"{name} is an empty list. Pass a picture, or leave it out.")
+        masks = name == "mask_image"
+        if not all(isinstance(item, Tensor | np.ndarray) for item in items):
+            return cls(name, [(open_mask if masks else open_image)(item) for item in items])
+        batches = [_as_batch(name, item, masks) for item in items]
+        if len({batch.shape[1:] for batch in batches}) > 1:
+            raise InputError(f"The arrays in {name} differ in shape. Resize them, or pass PIL images.")
+        return cls(name, torch.cat(batches))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The first one's width and height, rounded down as diffusers does."""
+        width, height = self.items.shape[:1:-1] if isinstance(self.items, Tensor) else self.items[0].size
+        return width - width % MULTIPLE, height - height % MULTIPLE
+
+    def resized(self, size: tuple[int, int]) -> "Pictures":
+        if isinstance(self.items, Tensor):
+            return self
+        return Pictures(self.name, [item.resize(size, Image.Resampling.LANCZOS) for item in self.items])
+
+    def tensor(self, width: int, height: int, crop: Box | None = None) -> Tensor:
+        """Images from -1 to 1, control images from 0 to 1, masks 0 or 1."""
+        if isinstance(self.items, Tensor) and self.items.shape[1] != (1 if self.name == "mask_image" else 3):
+            raise InputError(f"{self.name} cannot have {self.items.shape[1]} channels. Pass a PIL image.")
+        if crop and isinstance(self.items, Tensor):
+            raise InputError(f"padding_mask_crop needs {self.name} as a PIL image or a path, not an array.")
+        return processor(self.name).preprocess(self.items, height, width, "fill" if crop else "default", crop)
+
+
+@cache
+def processor(name: str) -> Any:
+    return VaeImageProcessor(vae_scale_factor=MULTIPLE, **_PROCESSING[name])
+
+
+def _as_batch(name: str, item: Tensor | np.ndarray, mask: bool) -> Tensor:
+    """Arrays have their channels last and tensors first, as in diffusers. Masks may have none."""
+    tensor = item if isinstance(item, Tensor) else torch.from_numpy(item.copy())
+    if mask and (tensor.ndim == 2 or (tensor.ndim == 3 and (tensor is item or tensor.shape[-1] != 1))):
+        tensor = tensor.unsqueeze(-3)
+    elif tensor is not item and tensor.ndim >= 3:
+        tensor = tensor.movedim(-1, -3)
+    if tensor.ndim not in (3, 4) or not tensor.numel():
+        raise InputError(f"{name} has shape {list(item.shape)}, which is not that of a picture.")
+    if tensor.dtype == torch.uint8 and not (mask and tensor.max() <= 1):
+        tensor = tensor / 255
+    tensor = tensor if tensor.is_floating_point() else tensor.float()
+    if tensor.shape[-3] in (1, 3) and not tensor.abs().max() <= 1.5:
+        raise InputError(f"{name} must hold values from 0 to 1, or be of type uint8.")
+    return tensor if tensor.ndim == 4 else tensor[None]
+
+
+@dataclass(frozen=True)
+class Crop:
+    """`padding_mask_crop`: the part of a picture that is repainted at the model's size, then pasted back."""
+
+    box: Box
+    image: Image.Image
+    mask: Image.Image
+
+    @classmethod
+    def around(cls, images: Pictures, masks: Pictures, width: int, height: int, padding: int) -> "Crop":
+        if (
+            isinstance(images.items, Tensor)
+            or isinstance(masks.items, Tensor)
+            or len(images) + len(masks) > 2
+        ):
+            raise InputError("padding_mask_crop needs one image and one mask, as PIL images or paths.")
+        image = images.items[0]
+        mask = masks.items[0].resize(image.size, Image.Resampling.LANCZOS)
+        if not mask.getbbox():
+            raise InputError("The mask is all black, so there is nothing to crop to. Paint the area white.")
+        return cls(processor("mask_image").get_crop_region(mask, width, height, pad=padding), image, mask)
+
+    def paste(self, repainted: Image.Image) -> Image.Image:
+        return processor("image").apply_overlay(self.mask, self.image, repainted, self.box)

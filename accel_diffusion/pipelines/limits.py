@@ -1,0 +1,45 @@
+"""What one request may ask for. Importing this does not import torch."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from ..errors import InputError
+
+MULTIPLE = 8
+MAX_SIDE = 8192
+MAX_PIXELS = 4096 * 4096  # of one result
+MAX_INPUT_PIXELS = 8192 * 8192  # of a picture that is read
+MAX_STEPS = 1000
+MAX_BATCH = 256
+
+
+def check_integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+        span = f"a number from {low:g} to {high:g}" if math.isfinite(high) else "a finite number"
+        raise InputError(f"{name} must be {span}, not {value!r}.")
+    return float(value)
+
+
+def check_steps(steps: Any) -> int:
+    return check_integer("The number of steps", steps, 1, MAX_STEPS)
+
+
+def check_size(width: Any, height: Any) -> tuple[int, int]:
+    width = check_integer("The width", width, MULTIPLE, MAX_SIDE)
+    height = check_integer("The height", height, MULTIPLE, MAX_SIDE)
+    if width % MULTIPLE or height % MULTIPLE:
+        near = "x".join(str(round(side / MULTIPLE) * MULTIPLE) for side in (width, height))
+        raise InputError(f"The size {width}x{height} is not a multiple of {MULTIPLE}. Try {near}.")
+    if width * height > MAX_PIXELS:
+        raise InputError(
+            f"The size {width}x{height} is past the limit of {MAX_PIXELS:,} pixels. "
+            "Ask for a smaller width and height."
+        )
+    return width, height

@@ -1,0 +1,299 @@
+"""The pipelines that users hold. One class runs every workflow; its subclasses only name model families."""
+
+import dataclasses
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
+
+import torch
+
+from ..engines.builder import EngineBuilder
+from ..errors import BackendError, InputError, ModelError, OutOfMemoryError
+from ..ops.reference import Ops
+from ..weights.checkpoint import Checkpoint
+from ..weights.component import Component
+from ..weights.hub import ACCESS
+from ..weights.loading import load_checkpoint
+from .arguments import Arguments, Text, default
+from .autoencoder import SLICE_PIXELS, WHOLE_PIXELS, Autoencoder
+from .callbacks import Running
+from .companions import check_controlnet, library_model, load_controlnets, refiner_arguments, same_model
+from .generation import generate
+from .image_prompts import ImagePrompts
+from .prompts import PromptEncoder
+from .request import Request, Traits, check_step_cache
+from .schedule import check_scheduler
+from .stages import Stages
+from .submodels import Engines, controlnet_submodels, submodels
+
+BUILDER_OPTIONS = tuple(inspect.signature(EngineBuilder).parameters)
+REFINER_START = 0.8
+
+
+class AcceleratedPipeline(Running):
+    """Call it as you would a diffusers pipeline; `Arguments` lists what it takes. Threads take turns."""
+
+    families: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        builder: EngineBuilder,
+        controlnets: Sequence[Component] = (),
+        step_cache: int = 1,
+    ) -> None:
+        self.checkpoint, self.builder, self.step_cache = checkpoint, builder, check_step_cache(step_cache)
+        self.device, self.dtype = builder.device, builder.dtype
+        self.lock = threading.RLock()
+        self.submodels = submodels(checkpoint)
+        for submodel in self.submodels.values():
+            submodel.network(Ops())  # refuses what is not implemented, before anything is built
+        self.engines = Engines(builder, self.submodels.values())
+        self.prompt_encoder = PromptEncoder(checkpoint, self.engines)
+        parts = checkpoint.components
+        self.autoencoder = Autoencoder(
+            parts["vae"], self.engines, SLICE_PIXELS if builder.low_memory else WHOLE_PIXELS
+        )
+        self.traits = Traits.of(checkpoint, self.device, self.autoencoder.factor, len(controlnets))
+        self.default_size = self.traits.default_size
+        for controlnet in controlnets:
+            check_controlnet(controlnet, checkpoint, self.autoencoder.factor)
+        self.controlnets = [controlnet_submodels(checkpoint, part, i) for i, part in enumerate(controlnets)]
+        self.image_prompts = ImagePrompts(parts["unet"], builder)
+        checker = checkpoint.extras.get("safety_checker")
+        self.safety_checker = checker and library_model(checker, builder)
+        self.stages = Stages(self.device)
+        self.progress_bar_config: dict[str, Any] = {}
+        self.closed = False
+        self._base: AcceleratedPipeline | None = None  # of a refiner
+        self._refiners: list[AcceleratedPipeline] = []
+        self._thread = threading.local()
+
+    @classmethod
+    def from_pretrained(cls, model: Any, **options: Any) -> Self:
+        """Load a Hub id, a folder, a single file or "demo".
+
+        options: those of `EngineBuilder` and of `load_checkpoint`; `controlnet`; and `step_cache`.
+        """
+        builder, settings = _builder(options)  # first, so that a wrong backend does not wait for a download
+        controlnets = load_controlnets(options.pop("controlnet", None), **_access(options))
+        return cls._assemble(load_checkpoint(model, **options), builder, controlnets, settings)
+
+    from_single_file = from_pretrained
+
+    @classmethod
+    def from_pipe(cls, pipe: Any, **options: Any) -> Self:
+        """Copy a loaded diffusers pipeline, with its ControlNets. It stays usable, and can be deleted."""
+        builder, settings = _builder(options)
+        controlnets = load_controlnets(options.pop("controlnet", getattr(pipe, "controlnet", None)))
+        if options:
+            raise InputError(
+                f"from_pipe does not take {', '.join(options)}. Set it on the diffusers pipeline."
+            )
+        return cls._assemble(Checkpoint.from_pipe(pipe), builder, controlnets, settings)
+
+    @classmethod
+    def _assemble(
+        cls,
+        checkpoint: Checkpoint,
+        builder: EngineBuilder,
+        controlnets: list[Component],
+        settings: dict[str, Any],
+    ) -> Self:
+        fitting: Any = AcceleratedSDPipeline if checkpoint.family == "sd" else AcceleratedSDXLPipeline
+        if cls.families and checkpoint.family not in cls.families:
+            raise ModelError(
+                f"{checkpoint.name} is of another model family. Load it with {fitting.__name__}."
+            )
+        pipe = (cls if cls.families else fitting)(checkpoint, builder, controlnets, settings["step_cache"])
+        pipe.set_progress_bar_config(disable=not settings["progress"])
+        return pipe
+
+    def __call__(self, prompt: Text = None, **arguments: Any) -> Any:
+        """Returns a `PipelineOutput`, whose `images` are PIL images by default."""
+        requests = self._requests(prompt, arguments)
+        with self.lock, torch.inference_mode(False), torch.no_grad():
+            self._check_open()
+            try:
+                output = generate(self, *requests)
+            except torch.OutOfMemoryError:
+                output = None  # leave the handler first: its traceback holds the request's tensors
+            if output is None:
+                raise self._out_of_memory(requests[0])
+        if requests[0].given.return_dict:
+            return output
+        return (output.images,) if self.traits.xl else (output.images, output.nsfw_content_detected)
+
+    def check(self, prompt: Text = None, **arguments: Any) -> Request:
+        """Raise what a call would raise about its arguments, without waiting for the lock or the device."""
+        return self._requests(prompt, arguments)[0]
+
+    @property
+    def scheduler(self) -> Any:
+        """Each request runs on its own copy, which is what a callback finds here."""
+        return getattr(self._thread, "scheduler", None) or self.checkpoint.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self.checkpoint.scheduler = check_scheduler(scheduler)
+
+    @contextmanager
+    def using_loras(self, loras: Any, scale: float | None) -> Iterator[None]:
+        if loras or scale is not None:
+            raise InputError("No LoRA is loaded. Leave out loras and cross_attention_kwargs.")
+        yield
+
+    @contextmanager
+    def running(self, request: Request) -> Iterator[None]:
+        self._guidance_scale, self._interrupt = request.guidance_scale, False
+        self.num_timesteps, self._thread.scheduler = len(request.schedule), request.schedule.scheduler
+        try:
+            yield
+        finally:
+            self._thread.scheduler = None
+
+    @contextmanager
+    def timed(self) -> Iterator[dict[str, float]]:
+        """Afterwards the dict holds the milliseconds of `text`, `encode`, `denoise` and `decode`."""
+        with self.lock, self.stages.timed() as milliseconds:
+            yield milliseconds
+
+    def set_progress_bar_config(self, **options: Any) -> None:
+        """tqdm's options, such as `disable=True`."""
+        for pipe in (self, *self._refiners):
+            pipe.progress_bar_config = options
+
+    def enable_vae_tiling(self) -> None:
+        """Work on pictures past about one megapixel in tiles. Past 2048x2048 that is always done."""
+        self.autoencoder.whole_pixels = SLICE_PIXELS
+
+    def to(self, device: torch.device | str) -> Self:
+        """For scripts written for diffusers. Engines cannot move, so this only checks."""
+        asked = torch.device(device) if isinstance(device, str | torch.device) else None
+        if not asked or asked.type != self.device.type or asked.index not in (None, self.device.index):
+            raise InputError(f"The pipeline is on {self.device}. Choose device= and dtype= when loading it.")
+        return self
+
+    def load_ip_adapter(
+        self,
+        source: Any,
+        subfolder: str | list[str] | None = None,
+        weight_name: str | list[str] | None = None,
+        image_encoder_folder: str | None = "image_encoder",
+        image_encoder: Any = None,
+        **hub: Any,
+    ) -> None:
+        """A file, folder, Hub id or state dict, or a list of them. `image_encoder` is a loaded CLIP model."""
+        with self.lock:
+            self.image_prompts.load(
+                source, subfolder, weight_name, image_encoder_folder, image_encoder, **hub
+            )
+
+    def set_ip_adapter_scale(self, scale: Any) -> None:
+        with self.lock:
+            self.image_prompts.set_scale(scale)
+
+    def unload_ip_adapter(self) -> None:
+        with self.lock:
+            self.image_prompts.unload()
+
+    def load_refiner(self, source: Any, **options: Any) -> "AcceleratedPipeline":
+        """A second SDXL model, or diffusers pipeline, that shares this one's slab, lock and VAE.
+
+        It shares the second text encoder too, if its own is the same.
+        """
+        own = self.checkpoint.components
+        if hasattr(source, "unet"):
+            checkpoint = Checkpoint.from_pipe(source)
+        else:
+            checkpoint = load_checkpoint(source, vae=own["vae"], **options)
+        if "sd" in (checkpoint.family, self.checkpoint.family):
+            raise ModelError("A refiner and its base must both be SDXL models. Leave out the refiner.")
+        shared = {"vae_decoder": "vae", "vae_encoder": "vae"}
+        if same_model(own["text_encoder_2"], checkpoint.components["text_encoder_2"]):
+            shared["text_encoder_2"] = "text_encoder_2"
+        checkpoint.components |= {part: own[part] for part in shared.values()}
+        refiner = AcceleratedSDXLPipeline(checkpoint, self.builder, step_cache=self.step_cache)
+        refiner.engines.lenders = dict.fromkeys(shared, self.engines)
+        refiner.lock, refiner.stages, refiner._base = self.lock, self.stages, self
+        refiner.progress_bar_config = self.progress_bar_config
+        self._refiners.append(refiner)
+        return refiner
+
+    def close(self) -> None:
+        """Free the device's memory. A base model closes its refiners too."""
+        with self.lock:
+            self.closed, self.safety_checker = True, None
+            for refiner in self._refiners:
+                refiner.close()
+            self.image_prompts.unload()
+            self.prompt_encoder = PromptEncoder(self.checkpoint, self.engines)  # without its device tensors
+            self.engines.close()
+            if self._base is None:
+                self.builder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _requests(self, prompt: Text, arguments: dict[str, Any]) -> tuple[Request, Request | None]:
+        """This model's request, and the refiner's if there is one."""
+        self._check_open()
+        given, scheduler = Arguments.parse(arguments | {"prompt": prompt}), self.checkpoint.scheduler
+        if given.refiner is None:
+            return self._request(given), None
+        if given.refiner not in self._refiners:
+            raise InputError("refiner must come from this pipeline's load_refiner.")
+        request = self._request(
+            dataclasses.replace(given, denoising_end=default(given.denoising_end, REFINER_START))
+        )
+        return request, given.refiner._request(refiner_arguments(request, scheduler, given.refiner.scheduler))
+
+    def _request(self, given: Arguments) -> Request:
+        self._check_open()
+        request = Request(given, self.traits, self.checkpoint.scheduler, self.step_cache)
+        request.image_prompts = self.image_prompts.read(request)
+        return request
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise BackendError("The pipeline is closed. Load it again.")
+
+    def _out_of_memory(self, request: Request) -> OutOfMemoryError:
+        if self.builder.slab:
+            self.builder.slab.release()  # it may have grown to a size that leaves no room for anything else
+        return OutOfMemoryError(
+            f"{self.device} has too little memory for {request.count} x {request.width}x{request.height}. "
+            "Ask for fewer or smaller images, or load the model with low_memory=True (--low-memory)."
+        )
+
+
+class AcceleratedSDXLPipeline(AcceleratedPipeline):
+    """SDXL and its relatives: Turbo, Lightning, LCM, SSD-1B, inpainting models and the refiner."""
+
+    families = ("sdxl", "sdxl-refiner")
+
+
+class AcceleratedSDPipeline(AcceleratedPipeline):
+    """Stable Diffusion 1.x and 2.x."""
+
+    families = ("sd",)
+
+
+def _builder(options: dict[str, Any]) -> tuple[EngineBuilder, dict[str, Any]]:
+    """Takes the builder's options, and the pipeline's own, out of `options`."""
+    if options.pop("add_watermarker", None):
+        raise InputError("add_watermarker is not implemented. Watermark the images that are returned.")
+    if (dtype := options.pop("torch_dtype", None)) and options.setdefault("dtype", dtype) != dtype:
+        raise InputError("dtype and torch_dtype mean the same, and differ. Pass one.")
+    settings = {"step_cache": check_step_cache(default(options.pop("step_cache", None), 1))}
+    settings["progress"] = options.get("progress", True)
+    return EngineBuilder(**{name: options.pop(name) for name in BUILDER_OPTIONS if name in options}), settings
+
+
+def _access(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ACCESS if name in options}

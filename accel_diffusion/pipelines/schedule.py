@@ -1,0 +1,120 @@
+"""One request's own copy of a scheduler. Its timesteps and sigmas stay on the host."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .arguments import Arguments, default
+from .limits import check_number, check_steps
+from .samplers import make_scheduler
+from .transfers import never_waiting
+
+
+class Schedule:
+    """`timesteps` are those that will run: what `strength`, `denoising_start` and `denoising_end` leave."""
+
+    def __init__(self, scheduler: Any, given: Arguments, strength: float) -> None:
+        self.scheduler = _own_copy(default(given.sampler, scheduler), scheduler)
+        self.steps = self._set_timesteps(given)
+        first, last = self._span(given, strength)
+        self.timesteps: Tensor = self.scheduler.timesteps[first:last]
+        if hasattr(self.scheduler, "set_begin_index"):
+            self.scheduler.set_begin_index(first)  # else it searches for the timestep
+
+        accepted = _parameters(type(self.scheduler).step)
+        if check_number("eta", given.eta) and "eta" not in accepted:
+            raise InputError(f"{self._name} has no eta. Leave it out, or use the ddim sampler.")
+        self._options = {name: getattr(given, name) for name in ("eta", "generator") if name in accepted}
+
+    def __len__(self) -> int:
+        return len(self.timesteps)
+
+    def scale(self, latents: Tensor, timestep: Tensor) -> Tensor:
+        return self.scheduler.scale_model_input(latents, timestep)
+
+    def step(self, noise: Tensor, timestep: Tensor, latents: Tensor) -> Tensor:
+        with never_waiting(latents.device):
+            return self.scheduler.step(noise, timestep, latents, **self._options, return_dict=False)[0]
+
+    def add_noise(self, clean: Tensor, noise: Tensor, index: int) -> Tensor:
+        """`clean` as it would be before step `index`. Schedulers mix linearly: ask for the weights."""
+        weights = self.scheduler.add_noise(*torch.eye(2)[:, None], self.timesteps[index : index + 1])
+        of_clean, of_noise = weights[0].tolist()
+        return (clean * of_clean).add_(noise, alpha=of_noise)
+
+    @property
+    def _name(self) -> str:
+        return type(self.scheduler).__name__
+
+    def _set_timesteps(self, given: Arguments) -> int:
+        custom = {key: value for key, value in given.pick("timesteps", "sigmas").items() if value is not None}
+        if len(custom) > 1:
+            raise InputError("Pass timesteps or sigmas, not both.")
+        for name, values in custom.items():
+            if name not in _parameters(type(self.scheduler).set_timesteps):
+                raise InputError(f"{self._name} takes no custom {name}. Use another sampler, such as euler.")
+            if not hasattr(values, "__len__"):
+                raise InputError(f"{name} must be a list of numbers, not {values!r}.")
+            check_steps(len(values))
+        steps = check_steps(default(given.num_inference_steps, 50))
+        try:
+            self.scheduler.set_timesteps(**custom or {"num_inference_steps": steps}, device="cpu")
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{self._name} cannot make this schedule: {error}") from error
+        return len(self.scheduler.timesteps) if custom else steps
+
+    def _span(self, given: Arguments, strength: float) -> tuple[int, int]:
+        total, order = len(self.scheduler.timesteps), self.scheduler.order
+        first, last = (self.steps - int(self.steps * strength)) * order, total
+        if given.denoising_start is not None:
+            first = self._steps_before("denoising_start", given.denoising_start)
+            first -= order == 2 and (total - first) % 2 == 0  # never between the two halves of a step
+        if given.denoising_end is not None:
+            last = self._steps_before("denoising_end", given.denoising_end)
+        if first >= last:
+            cuts = given.pick("denoising_start", "denoising_end")
+            cuts |= {"strength": strength} if strength < 1 else {}
+            named = " and ".join(f"{name}={value}" for name, value in cuts.items() if value is not None)
+            raise InputError(
+                f"None of the {self.steps} steps is left to run with {named or 'this schedule'}. "
+                "Ask for more steps, or for a larger part of them."
+            )
+        return max(first, 0), last
+
+    def _steps_before(self, name: str, fraction: float) -> int:
+        trained = self.scheduler.config.num_train_timesteps
+        cutoff = round(trained - check_number(name, fraction, 0, 1) * trained)
+        timesteps = self.scheduler.timesteps
+        return len(timesteps) if fraction == 1 else int((timesteps >= cutoff).sum())
+
+
+def check_scheduler(scheduler: Any) -> Any:
+    if not all(hasattr(scheduler, name) for name in ("set_timesteps", "scale_model_input", "step", "config")):
+        raise InputError(
+            f"Expected a Stable Diffusion scheduler from diffusers, not {type(scheduler).__name__}."
+        )
+    return scheduler
+
+
+def _own_copy(sampler: Any, base: Any) -> Any:
+    if isinstance(sampler, str):
+        return make_scheduler(sampler, base)
+    # Schedulers replace their tensors and change their lists. One that diffusers has used may be on the GPU.
+    own = copy.copy(check_scheduler(sampler))
+    for name, value in vars(sampler).items():
+        if isinstance(value, list):
+            setattr(own, name, list(value))
+        elif isinstance(value, Tensor):
+            setattr(own, name, value.cpu())
+    return own
+
+
+@cache
+def _parameters(method: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(method).parameters)

@@ -1,0 +1,151 @@
+"""What a request does besides making the right image: its work, its failures and its neighbours."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from accel_diffusion.errors import BackendError, NonFiniteError, OutOfMemoryError
+from accel_diffusion.pipelines import autoencoder
+from accel_diffusion.pipelines.transfers import NeverWait
+from tests.pipelines.parity import accelerate, assert_close, mask, ours, picture, run, tiny
+
+
+def record(pipe, monkeypatch):
+    """A list that fills with (engine or "prepare", feeds)."""
+    calls, kind = [], type(pipe.engines["unet"])
+    original = kind._run
+    monkeypatch.setattr(
+        kind, "_run", lambda self, feeds: calls.append((self.name, feeds)) or original(self, feeds)
+    )
+    monkeypatch.setattr(kind, "prepare", lambda self, **feeds: calls.append(("prepare", feeds)))
+    return calls
+
+
+def test_work_outside_the_loop_runs_once(monkeypatch):
+    pipe = accelerate(tiny())
+    calls = record(pipe, monkeypatch)
+    run(pipe, callback_on_step_end=lambda pipe, step, timestep, tensors: tensors)
+    names = [
+        "prepare",
+        "text_encoder",
+        "text_encoder_2",
+        "conditioning",
+        "unet",
+        "unet",
+        "unet",
+        "vae_decoder",
+    ]
+    assert [name for name, _ in calls] == names
+    assert len({id(feeds["context"]) for name, feeds in calls if name == "unet"}) == 1
+    assert "vae_encoder" not in pipe.engines
+
+
+def test_a_batch_is_decoded_in_slices(monkeypatch):
+    expected = run(ours(), num_images_per_prompt=3)
+    monkeypatch.setattr(autoencoder, "SLICE_PIXELS", 2 * 64 * 64)
+    calls = record(ours(), monkeypatch)
+    assert_close(run(ours(), num_images_per_prompt=3), expected)
+    assert [len(feeds["latents"]) for name, feeds in calls if name in ("prepare", "vae_decoder")] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("size", [(5, 23), (9, 8), (17, 30)])
+def test_tiles_cover_the_picture(size):
+    x = torch.randn(2, 3, *size)
+
+    def enlarge(piece):
+        return piece.repeat_interleave(4, 2).repeat_interleave(4, 3)
+
+    tile = min(size[0], 8), min(size[1], 8)
+    torch.testing.assert_close(autoencoder._tiled(enlarge, x, 1, tile), enlarge(x))
+    torch.testing.assert_close(autoencoder._tiled(lambda piece: piece[..., ::4, ::4], enlarge(x), 4, tile), x)
+
+
+def test_a_huge_picture_is_worked_on_in_tiles(monkeypatch):
+    pipe = accelerate(tiny())
+    pipe.autoencoder.whole_pixels = 64 * 64
+    monkeypatch.setattr(autoencoder, "TILE", 64)
+    calls = record(pipe, monkeypatch)
+    assert run(pipe, image=picture(104, 72), strength=0.4).shape == (1, 72, 104, 3)
+    shapes = {
+        x.shape[2:] for name, feeds in calls for x in feeds.values() if name.startswith(("vae", "prepare"))
+    }
+    assert shapes == {(8, 8), (64, 64)}
+
+
+def test_threads_get_what_they_would_alone():
+    samplers = [None, "unipc", "euler-a", "dpmpp-2m"]
+    requests = [
+        {"seed": i, "width": 32 + 8 * (i % 3), "height": 32, "sampler": samplers[i % 4]} for i in range(8)
+    ]
+    alone = [run(ours(), **request) for request in requests]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda request: run(ours(), **request), requests))
+    assert all(np.array_equal(*pair) for pair in zip(alone, together, strict=True))
+
+
+@pytest.mark.parametrize("output_type", ["pil", "np", "pt", "latent"])
+def test_non_finite_output_is_an_error(output_type):
+    with pytest.raises(NonFiniteError):
+        run(ours(), latents=torch.full((1, 4, 8, 8), torch.nan), output_type=output_type)
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"), [(torch.OutOfMemoryError, OutOfMemoryError), (KeyError, KeyError)]
+)
+def test_the_pipeline_survives_a_failure(raised, seen):
+    def fail(*_):
+        raise raised("in the middle")
+
+    before = run(ours())
+    with pytest.raises(seen):
+        run(ours(), callback_on_step_end=fail, sampler="unipc")
+    assert np.array_equal(run(ours()), before)
+
+
+def test_callers_modes_change_nothing():
+    expected, state = run(ours()), torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert np.array_equal(run(ours()), expected)
+    assert torch.is_grad_enabled()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_close():
+    with accelerate(tiny()) as pipe:
+        unet = pipe.engines["unet"]
+    assert unet.closed
+    with pytest.raises(BackendError, match="closed"):
+        run(pipe)
+    pipe.close()
+
+
+def test_stage_times_and_progress_bar(capsys):
+    pipe = accelerate(tiny(), progress=True)
+    with pipe.timed() as milliseconds:
+        run(pipe)
+    assert list(milliseconds) == ["text", "encode", "denoise", "decode"]
+    assert "3/3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sampler", ["unipc", "euler-a", "dpmpp-2m-sde"])
+def test_not_waiting_changes_no_value(sampler, monkeypatch):
+    expected = run(ours(), sampler=sampler, num_inference_steps=4)
+    monkeypatch.setattr("accel_diffusion.pipelines.schedule.never_waiting", lambda device: NeverWait())
+    assert np.array_equal(run(ours(), sampler=sampler, num_inference_steps=4), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sampler", ["euler", "euler-a", "dpmpp-2m-karras", "unipc", "ddim", "lcm"])
+def test_the_loop_never_waits_for_the_gpu(sampler):
+    def watch(pipe, step, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if step < pipe.num_timesteps - 1 else "default")
+
+    request = {"image": picture(), "mask_image": mask(), "sampler": sampler, "num_inference_steps": 6}
+    with accelerate(tiny(), device="cuda") as pipe:
+        expected = run(pipe, **request)
+        try:
+            assert np.array_equal(run(pipe, **request, callback_on_step_end=watch), expected)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
