@@ -1,11 +1,26 @@
-"""Which backends work here, and which one `auto` means. Asking imports none of them."""
+"""Which backends work here, and which one `auto` means. Only those that are used are imported."""
+
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
 from ..errors import BackendError, InputError
 from ..ops.support import why_no_kernels
+from .backend import Backend
+from .tensorrt import library
 
-BACKENDS = ("triton", "torch")
+FOLDERS = {
+    "triton": "pytorch",
+    "tensorrt": "tensorrt",
+    "tensorrt-rtx": "tensorrt",  # for when both libraries are installed
+    "torch": "pytorch",
+    "onnxruntime": "onnxruntime",
+}
+BACKENDS = tuple(FOLDERS)
+PARTS = re.compile(r"default|text_encoder(_2)?|conditioning|unet|controlnet(_\d+)?|vae(_decoder|_encoder)?")
 
 
 def find_device(device: torch.device | str | None) -> torch.device:
@@ -28,13 +43,48 @@ def find_device(device: torch.device | str | None) -> torch.device:
 
 
 def why_not(backend: str, device: torch.device) -> str | None:
-    """The cause and the remedy, or None if `backend` runs on `device`."""
+    """The cause and the remedy, or None if `backend` works on `device`, if only to build."""
     if backend not in BACKENDS:
         raise InputError(f"There is no backend called {backend!r}. Use auto, {', '.join(BACKENDS)}.")
-    return why_no_kernels(device) if backend == "triton" else None
+    if backend == "triton":
+        return why_no_kernels(device)
+    if FOLDERS[backend] == "tensorrt":
+        return library.why_not(backend, device)
+    if backend == "onnxruntime" and find_spec("onnxruntime") is None:
+        return "ONNX Runtime is not installed: pip install onnxruntime"
+    return None
 
 
 def choose_backend(device: torch.device) -> str:
     """The fastest backend that works on `device`."""
-    candidates = ("torch",) if device.type == "cpu" else ("triton", "torch")
-    return next(backend for backend in candidates if why_not(backend, device) is None)
+    candidates = {"cpu": ["onnxruntime"], "cuda": ["triton", "tensorrt"]}.get(device.type, [])
+    return next((backend for backend in candidates if why_not(backend, device) is None), "torch")
+
+
+def parse_backends(choice: str | Mapping[str, str]) -> dict[str, str]:
+    """From `tensorrt,vae=triton` or {"default": "tensorrt", "vae": "triton"} to the latter."""
+    if isinstance(choice, str):
+        pairs = [part.strip().rpartition("=") for part in choice.split(",")]
+        named = {name.strip() or "default": backend.strip() for name, _, backend in pairs}
+        if len(named) < len(pairs):
+            raise InputError(f"{choice!r} gives a submodel two backends. Write it as tensorrt,vae=triton.")
+        choice = named
+    if not isinstance(choice, Mapping):
+        raise InputError(f"backend must be a name, or a mapping from submodels to names, not {choice!r}.")
+    for part in choice:
+        if not PARTS.fullmatch(part):
+            raise InputError(
+                f"There is no submodel called {part!r}. Use text_encoder, text_encoder_2, conditioning, "
+                "unet, controlnet, vae, vae_decoder or vae_encoder."
+            )
+    return {"default": "auto", **choice}
+
+
+def is_part(name: str, part: str) -> bool:
+    """`vae` covers `vae_decoder`, and `unet` its variants."""
+    return name == part or name.startswith(f"{part}_")
+
+
+def backend_class(backend: str) -> type[Backend]:
+    kind: type[Backend] = import_module(f".{FOLDERS[backend]}.backend", __package__).BACKEND
+    return kind

@@ -1,19 +1,23 @@
 """Turns submodels into engines."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Self
 from weakref import WeakKeyDictionary
 
 import torch
 
 from ..errors import BackendError, InputError, OutOfMemoryError
-from ..ops.reference import Ops
 from ..ops.support import why_no_kernels
 from ..weights.component import Component
 from ..weights.weight_map import WeightMap
-from .backends import choose_backend, find_device, why_not
+from .backend import Backend
+from .backends import FOLDERS, backend_class, choose_backend, find_device, is_part, parse_backends, why_not
+from .cache import EngineCache
 from .engine import Engine
-from .pytorch.engine import TorchEngine
+from .onnx.graph import OnnxGraph
+from .options import BuildOptions
 from .slab import Slab
 from .submodel import Submodel
 
@@ -23,9 +27,17 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class EngineBuilder:
+    """export -> optimize -> build -> load. Each runs the stages before it that are not already cached.
+
+    backend: a name, or one for each submodel, as in "tensorrt,vae=triton" or the same as a mapping.
+    precision: "fp8" is faster and lossy.
+    low_memory: keep the text encoders' weights on the host.
+    slab: scratch memory to share with another builder's engines.
+    """
+
     def __init__(
         self,
-        backend: str = "auto",
+        backend: str | Mapping[str, str] = "auto",
         device: torch.device | str | None = None,
         *,
         dtype: torch.dtype | None = None,
@@ -35,30 +47,71 @@ class EngineBuilder:
         low_memory: bool = False,
         slab: Slab | None = None,
         progress: bool = True,
+        build_options: BuildOptions | None = None,
     ) -> None:
-        self.device = find_device(device)
-        self.backend = choose_backend(self.device) if backend == "auto" else backend
-        self.dtype = dtype or (torch.float32 if self.device == CPU else torch.float16)
+        asked, self.options = parse_backends(backend), build_options or BuildOptions()
+        self.device = find_device(device or ("cpu" if asked["default"] == "onnxruntime" else None))
+        self.choices = {part: choose_backend(self.device) if b == "auto" else b for part, b in asked.items()}
+        self.backend, self._asked_dtype = self.choices["default"], dtype
         self.precision, self.low_memory, self.cuda_graphs = precision, low_memory, cuda_graphs
         self._check(slab)
-        log.info("Using the %s backend on %s, in %s", self.backend, self.device, self.dtype)
-        self._owns_slab = slab is None and cuda_graphs and self.device.type == "cuda"
+        self.dtype = self._dtype_on(self.backend)
+        self.cache = EngineCache(engine_dir)
+
+        names = set(self.choices.values())
+        scratch = cuda_graphs or any(FOLDERS[name] == "tensorrt" for name in names)
+        self._owns_slab = slab is None and scratch and self.device.type == "cuda"
         self.slab = Slab(self.device) if self._owns_slab else slab
-        self._maps: dict[Component, WeightMap] = {}
+        shared = self.device, self.cache, self.options, self.slab, cuda_graphs, progress, bool(precision)
+        self._backends = {name: backend_class(name)(name, *shared) for name in names}
+        self._maps: dict[Component, tuple[WeightMap, str]] = {}
         self._engines: WeakKeyDictionary[Engine, Component] = WeakKeyDictionary()
+        others = "".join(f", {b} for {part}" for part, b in self.choices.items() if part != "default")
+        log.info("Using the %s backend on %s%s", self.backend, self.device, others)
+
+    def backend_of(self, submodel: Submodel) -> Backend:
+        parts = [part for part in self.choices if is_part(submodel.name, part)]
+        return self._backends[self.choices[max(parts, key=len, default="default")]]
 
     def weights(self, submodel: Submodel) -> WeightMap:
         """The map that every engine built on this submodel's component reads."""
-        if submodel.component not in self._maps:
-            device = CPU if self.low_memory and submodel.occasional else self.device
-            self._maps[submodel.component] = WeightMap(submodel.component, device, self._dtype_of(submodel))
-        return self._maps[submodel.component]
+        backend = self.backend_of(submodel).name
+        on_host = backend == "onnxruntime" or (self.low_memory and submodel.occasional)
+        device, dtype = CPU if on_host else self.device, self._dtype_on(backend, submodel.wide_range)
+        fresh = WeightMap(submodel.component, device, dtype), backend
+        weights, first = self._maps.setdefault(submodel.component, fresh)
+        if first != backend and (weights.device, weights.dtype) != (device, dtype):
+            raise InputError(
+                f"{submodel.name} shares its weights with a submodel on {first}, so it cannot run on "
+                f"{backend}. Give both the same backend."
+            )
+        return weights
+
+    def export(self, submodel: Submodel) -> Path:
+        """The traced ONNX graph, whose weights are inputs."""
+        return self._graph(submodel).export()
+
+    def optimize(self, submodel: Submodel) -> Path:
+        """The simplified graph, whose weights are external initialisers that are not stored with it."""
+        return self._graph(submodel).optimize()
+
+    def save_onnx(self, submodel: Submodel, folder: Path | str) -> Path:
+        """Write the optimised graph with its weights, for other tools. Nothing is overwritten."""
+        return self._graph(submodel).save(Path(folder))
+
+    def build(self, submodel: Submodel) -> Path | None:
+        """The file that `load` will read, or None on a backend that needs none."""
+        return self.backend_of(submodel).build(submodel, self.weights(submodel))
 
     def load(self, submodel: Submodel) -> Engine:
-        weights = self.weights(submodel)
+        backend, weights = self.backend_of(submodel), self.weights(submodel)
+        if self.low_memory and submodel.occasional and FOLDERS[backend.name] != "pytorch":
+            raise InputError(
+                f"low_memory cannot keep the {submodel.name} weights on the host with {backend.name}. "
+                f"Use backend='{self.backend},text_encoder=torch'."
+            )
         try:
-            slab = self.slab if self.cuda_graphs else None
-            engine = TorchEngine(submodel, self._ops(), weights, self.device, slab)
+            engine = backend.load(submodel, weights)
         except torch.OutOfMemoryError:
             if submodel.component not in self._engines.values():
                 weights.release()
@@ -73,7 +126,7 @@ class EngineBuilder:
         """Close every engine loaded here, and free their weights and, unless it was given, the slab."""
         for engine in list(self._engines):
             engine.close()
-        for weights in self._maps.values():
+        for weights, _ in self._maps.values():
             weights.release()
         self._engines.clear()
         self._maps.clear()
@@ -82,15 +135,29 @@ class EngineBuilder:
         elif self.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _graph(self, submodel: Submodel) -> OnnxGraph:
+        return OnnxGraph(submodel, self.weights(submodel), self.backend_of(submodel))
+
     def _check(self, slab: Slab | None) -> None:
-        if reason := why_not(self.backend, self.device):
-            raise BackendError(f"The {self.backend} backend cannot run: {reason}.")
-        if self.dtype not in DTYPES:
-            raise InputError(f"dtype must be float16, bfloat16 or float32, not {self.dtype}.")
+        names = set(self.choices.values())
+        for name in sorted(names):
+            if reason := why_not(name, self.device):
+                raise BackendError(f"The {name} backend cannot run: {reason}.")
+        self.options.check_used_by(names)
+        if self._asked_dtype not in (None, *DTYPES):
+            raise InputError(f"dtype must be torch.float16, bfloat16 or float32, not {self._asked_dtype!r}.")
+        if self._asked_dtype == torch.bfloat16 and "onnxruntime" in names:
+            raise InputError("ONNX Runtime has no BF16 convolution. Use float32, or the torch backend.")
         if self.precision not in (None, "fp8"):
             raise InputError(f"precision must be 'fp8' or None, not {self.precision!r}.")
-        if self.precision and self.backend != "triton":
-            raise InputError(f"precision='fp8' needs the triton backend, not {self.backend}.")
+        if self.precision and (unet := self.choices.get("unet", self.backend)) != "triton":
+            raise InputError(f"precision='fp8' needs the triton backend, not {unet}.")
         if self.precision and (reason := why_no_kernels(self.device, fp8=True)):
             raise BackendError(f"precision='fp8' cannot run: {reason}.")
         if self.low_memory and self.device == CPU:
@@ -98,15 +165,13 @@ class EngineBuilder:
         if slab and slab.device != self.device:
             raise InputError(f"The slab is on {slab.device}, so it cannot serve engines on {self.device}.")
 
-    def _dtype_of(self, submodel: Submodel) -> torch.dtype:
-        if not submodel.wide_range or self.dtype != torch.float16:
-            return self.dtype
-        native = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        return torch.bfloat16 if native else torch.float32
-
-    def _ops(self) -> Ops:
-        if self.backend == "torch":
-            return Ops()
-        from ..ops.fused import FusedOps
-
-        return FusedOps(self.device, fp8=self.precision == "fp8")
+    def _dtype_on(self, backend: str, wide_range: bool = False) -> torch.dtype:
+        for_gpu = self.device != CPU or FOLDERS[backend] == "tensorrt"  # which builds on a CPU for a GPU
+        dtype = self._asked_dtype or (torch.float16 if for_gpu else torch.float32)
+        if not wide_range or dtype != torch.float16:
+            return dtype
+        if self.device.type == "cuda" and backend != "onnxruntime":
+            return (
+                torch.bfloat16 if torch.cuda.get_device_capability(self.device) >= (8, 0) else torch.float32
+            )
+        return torch.bfloat16 if FOLDERS[backend] == "tensorrt" else torch.float32

@@ -1,0 +1,53 @@
+"""What a backend is: the part of building and loading that differs from one runtime to the next."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..weights.weight_map import WeightMap
+from .cache import EngineCache
+from .engine import Engine
+from .options import BuildOptions
+from .slab import Slab
+from .submodel import Submodel
+
+
+class Timing(NamedTuple):
+    """One layer or kernel of one run."""
+
+    name: str  # it starts with the checkpoint's name for the layer
+    kind: str
+    ms: float
+
+
+@dataclass
+class Backend(ABC):
+    name: str
+    device: torch.device
+    cache: EngineCache
+    options: BuildOptions
+    slab: Slab | None = None
+    cuda_graphs: bool = True
+    progress: bool = True
+    fp8: bool = False
+
+    def build(self, submodel: Submodel, weights: WeightMap) -> Path | None:
+        """Do ahead of time what `load` would do, and return the file that it will read."""
+        return None
+
+    @abstractmethod
+    def load(self, submodel: Submodel, weights: WeightMap) -> Engine: ...
+
+    @abstractmethod
+    def time_layers(
+        self, submodel: Submodel, weights: WeightMap, feeds: dict[str, Tensor], runs: int
+    ) -> list[list[Timing]]:
+        """Each run's layers, in order."""
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that do the arithmetic."""
+        return {"torch": str(torch.__version__)}

@@ -1,0 +1,67 @@
+"""Runs one engine on many feeds at once: on CUDA streams or, on the CPU, in threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+Tensors = dict[str, Tensor]
+MAX_STREAMS = 16
+
+
+class Lanes:
+    """Each lane has its own engine, with its own buffers and scratch. They are kept for the next call."""
+
+    def __init__(self) -> None:
+        self._engines: list[Engine] = []
+        self._streams: list[torch.cuda.Stream] = []
+
+    def map(self, engine: "Engine", feeds: list[Tensors], count: int) -> list[Tensors]:
+        if not isinstance(count, int) or not 1 <= count <= MAX_STREAMS:
+            raise InputError(f"streams must be a whole number from 1 to {MAX_STREAMS}, not {count!r}.")
+        count = min(count, len(feeds))
+        if count <= 1 or engine.device.type not in ("cpu", "cuda"):
+            return [engine(**feed) for feed in feeds]
+        if engine.spawn is None:
+            return _in_threads([engine] * count, feeds)
+        while len(self._engines) < count:
+            self._engines.append(engine.spawn())
+        if engine.device.type == "cpu":
+            return _in_threads(self._engines[:count], feeds)
+        self._streams += [torch.cuda.Stream(engine.device) for _ in range(count - len(self._streams))]
+        return self._on_streams(engine.device, feeds, count)
+
+    def close(self) -> None:
+        for engine in self._engines:
+            engine.close()
+        self._engines, self._streams = [], []
+
+    def _on_streams(self, device: torch.device, feeds: list[Tensors], count: int) -> list[Tensors]:
+        caller, results = torch.cuda.current_stream(device), []
+        for stream in self._streams[:count]:
+            stream.wait_stream(caller)
+        try:
+            for index, feed in enumerate(feeds):
+                with torch.cuda.stream(self._streams[index % count]):
+                    results.append(self._engines[index % count](**feed))
+        finally:
+            for stream in self._streams[:count]:
+                caller.wait_stream(stream)
+        for result in results:
+            for tensor in result.values():
+                if tensor.is_cuda:
+                    tensor.record_stream(caller)
+        return results
+
+
+def _in_threads(engines: list["Engine"], feeds: list[Tensors]) -> list[Tensors]:
+    count = len(engines)
+    with ThreadPoolExecutor(count) as pool:
+        shares = list(pool.map(lambda i: [engines[i](**feed) for feed in feeds[i::count]], range(count)))
+    return [shares[index % count][index // count] for index in range(len(feeds))]

@@ -1,0 +1,1 @@
+"""The one exporter, which serves ONNX Runtime and TensorRT."""

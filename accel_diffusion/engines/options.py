@@ -1,0 +1,102 @@
+"""What can be asked of a build. Importing this does not import torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+
+OPSETS = range(18, 24)
+CHUNK = 77  # tokens
+
+
+class Range(NamedTuple):
+    low: int
+    best: int  # what the build is tuned for
+    high: int
+
+    @classmethod
+    def parse(cls, name: str, value: Any, unit: int, limit: int) -> "Range":
+        """From one size, (low, high) or (low, best, high), or the same as text with colons."""
+        parts = value if isinstance(value, list | tuple) else [value]
+        if isinstance(value, str):
+            parts = [int(part) if part.isdecimal() and len(part) < 10 else part for part in value.split(":")]
+        if not 1 <= len(parts) <= 3 or any(type(part) is not int for part in parts):
+            raise InputError(f"{name} must be a size, low:high or low:best:high, not {value!r}.")
+        if sorted(parts) != list(parts) or parts[0] < unit or parts[-1] > limit:
+            raise InputError(f"{name} must rise, from at least {unit} to at most {limit}, not {value!r}.")
+        if any(part % unit for part in parts):
+            raise InputError(f"{name} must be in multiples of {unit}, not {value!r}.")
+        return cls(parts[0], parts[len(parts) // 2], parts[-1])
+
+    def __str__(self) -> str:
+        return str(self.low) if self.low == self.high else f"{self.low}:{self.best}:{self.high}"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The requests that a TensorRT plan serves. Each size is given as `Range.parse` takes it."""
+
+    batch: Any = (1, 1, 2)  # images
+    height: Any = (64, 1024, 1536)  # pixels
+    width: Any = (64, 1024, 1536)
+    tokens: Any = (CHUNK, CHUNK, 6 * CHUNK)  # of a prompt
+    guidance: bool | None = None  # whether the UNet also runs the negative prompt; None serves both
+
+    def __post_init__(self) -> None:
+        for name, (unit, limit) in PROFILE_SIZES.items():
+            object.__setattr__(self, name, Range.parse(name, getattr(self, name), unit, limit))
+        if self.guidance is not None and not isinstance(self.guidance, bool):
+            raise InputError(f"guidance must be true, false or left out, not {self.guidance!r}.")
+
+
+PROFILE_SIZES = {"batch": (1, 256), "height": (8, 16384), "width": (8, 16384), "tokens": (CHUNK, 128 * CHUNK)}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    # Both ONNX backends
+    opset: int = 22
+    extra_outputs: Mapping[str, Sequence[str]] = field(default_factory=dict)  # submodel -> layers or tensors
+    plugins: Sequence[Path | str] = ()
+    # ONNX Runtime
+    providers: Sequence[str] = ()
+    # TensorRT
+    profiles: Sequence[Profile] = ()  # none: the plan last used, or else one default Profile
+    optimization_level: int | None = None
+    tactic_sources: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.opset) is not int or self.opset not in OPSETS:
+            raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset!r}.")
+        level = self.optimization_level
+        if level is not None and (type(level) is not int or not 0 <= level <= 5):
+            raise InputError(f"optimization_level must be from 0 to 5, not {level!r}.")
+        if not isinstance(self.extra_outputs, Mapping):
+            raise InputError("extra_outputs must map each submodel's name to a list of layers.")
+        for name, layers in self.extra_outputs.items():
+            _check_list(f"extra_outputs.{name}", layers, str)
+        _check_list("plugins", self.plugins, str, Path)
+        _check_list("providers", self.providers, str)
+        _check_list("profiles", self.profiles, Profile)
+        _check_list("tactic_sources", () if self.tactic_sources is None else self.tactic_sources, str)
+        for plugin in self.plugins:
+            if not Path(plugin).is_file():
+                raise InputError(f"The plugin library {plugin} does not exist.")
+
+    def check_used_by(self, backends: set[str]) -> None:
+        """Refuse an option that none of these backends would read."""
+        tensorrt, default = {"tensorrt", "tensorrt-rtx"}, BuildOptions()
+        readers = dict.fromkeys(["extra_outputs", "plugins"], tensorrt | {"onnxruntime"})
+        readers |= dict.fromkeys(["profiles", "optimization_level", "tactic_sources"], tensorrt)
+        for name, needed in (readers | {"providers": {"onnxruntime"}}).items():
+            value = getattr(self, name)
+            if value != getattr(default, name) and value != [] and not needed & backends:
+                wanted, chosen = " or ".join(sorted(needed)), " and ".join(sorted(backends))
+                raise InputError(f"{name} is for the {wanted} backend, not {chosen}.")
+
+
+def _check_list(name: str, values: Any, *kinds: type) -> None:
+    if not isinstance(values, list | tuple) or not all(isinstance(value, kinds) for value in values):
+        raise InputError(f"{name} must be a list of {kinds[0].__name__}, not {values!r}.")

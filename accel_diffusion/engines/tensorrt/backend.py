@@ -1,0 +1,155 @@
+"""Export, optimise, build a plan; then load it, refit it and check it.
+
+With a GPU, a plan holds no weights, and serves every checkpoint of its architecture. Without one,
+TensorRT-RTX builds a portable plan, which holds its weights and is keyed by them.
+"""
+
+import gc
+import hashlib
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import BackendError
+from ...weights.weight_map import WeightMap
+from ..backend import Backend, Timing
+from ..cache import Key
+from ..onnx.graph import OnnxGraph
+from ..options import Profile
+from ..progress import stage
+from ..submodel import Submodel
+from . import library as libraries
+from .binding import Binding
+from .build import PlanBuilder, tactic_mask
+from .engine import TensorRTEngine
+from .plan import Plan
+from .profiles import explain_misfit, shapes_of, takes_one_picture
+from .refit import Refit, refuse_patches
+from .verify import Disagreement, verify, weights_digest
+
+
+class TensorRTBackend(Backend):
+    @cached_property
+    def library(self) -> libraries.Library:
+        return libraries.find(self.name, self.device)
+
+    @property
+    def gpu(self) -> str | None:
+        return libraries.gpu_of(self.device)
+
+    def build(self, submodel: Submodel, weights: WeightMap) -> Path:
+        graph = OnnxGraph(submodel, weights, self)
+        key = self._key(graph, portable=self.gpu is None)
+        return self.cache.fetch_file(key, partial(self._build, graph, key))
+
+    def load(self, submodel: Submodel, weights: WeightMap) -> TensorRTEngine:
+        if self.gpu is None or self.slab is None:
+            raise BackendError(
+                f"TensorRT needs an NVIDIA GPU to run, and the device is {self.device}. Here, "
+                "`accel-diffusion build` writes portable plans, and the onnxruntime backend runs."
+            )
+        graph = OnnxGraph(submodel, weights, self)
+        digest = weights_digest(graph)
+        key = self._key(graph, portable=False)
+        if self.library.rtx and not weights.patches and not self.cache.path(key).exists():
+            key = self._shipped(graph, digest) or key
+        profiles, inputs = _profiles(key), graph.network.inputs
+        facts = {"plan": key.stem, "gpu": self.gpu}
+
+        data = self.cache.fetch(key, partial(self._build, graph, key))
+        plan = Plan(self.library, data, self.device, self.cache, Key(graph.name, "kernels", facts))
+        facts = facts | {"content": hashlib.sha256(data).hexdigest(), "weights": digest}
+        del data
+        plan.refresh = partial(refuse_patches, graph) if key.stage == "portable" else Refit(graph)
+        plan.explain = partial(explain_misfit, profiles, inputs, folder=self.cache.folder)
+        plan.refresh(plan)
+        engine = TensorRTEngine(
+            plan, inputs, weights.dtype, self.slab, self.cuda_graphs, takes_one_picture(inputs)
+        )
+        verdict = Key(graph.name, "verdict", facts)
+        try:
+            self.cache.fetch(verdict, partial(verify, engine, graph, profiles[0]))
+        except BaseException as error:
+            engine.close()
+            if isinstance(error, Disagreement):
+                self.cache.discard(key)
+            raise
+        return engine
+
+    def time_layers(
+        self, submodel: Submodel, weights: WeightMap, feeds: dict[str, Tensor], runs: int
+    ) -> list[list[Timing]]:
+        trt, timings = self.library.trt, list[list[Timing]]()
+
+        class Profiler(trt.IProfiler):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IProfiler.__init__(self)
+
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                timings[-1].append(Timing(layer_name, "", ms))
+
+        with self.load(submodel, weights) as engine:
+            engine.prepare(**feeds)
+            feeds = {name: feed.to(self.device) for name, feed in feeds.items()}
+            binding = Binding(engine.plan, feeds, engine.slab)
+            binding.context.profiler = profiler = Profiler()  # which makes each launch synchronous
+            for _ in range(runs):
+                timings.append([])
+                with engine.slab.streaming():
+                    binding.launch(feeds)
+            del binding, profiler
+        return timings
+
+    def versions(self) -> dict[str, str]:
+        return {"tensorrt": self.library.version}
+
+    def _facts(self, graph: OnnxGraph) -> dict[str, Any]:
+        """What any plan that is to serve must have been built with. Options left out accept any."""
+        options = self.options
+        if options.tactic_sources:
+            tactic_mask(self.library, options.tactic_sources)  # to fail before the export
+        asked = {
+            "profiles": [asdict(profile) for profile in options.profiles] or None,
+            "optimization_level": options.optimization_level,
+            "tactic_sources": None if options.tactic_sources is None else sorted(options.tactic_sources),
+        }
+        needed = {"library": self.library.version, "plugins": self.library.load_plugins(options.plugins)}
+        if options.profiles:  # a build that is spelt out is matched in full
+            return graph.facts | needed | asked
+        return graph.facts | needed | {name: value for name, value in asked.items() if value is not None}
+
+    def _key(self, graph: OnnxGraph, portable: bool) -> Key:
+        """Of the plan last used that serves, or else of the one to build."""
+        if portable:
+            refuse_patches(graph)
+        facts = self._facts(graph) | ({"weights": weights_digest(graph)} if portable else {"gpu": self.gpu})
+        kind = "portable" if portable else "plan"
+        defaults = {"profiles": [asdict(Profile())], "optimization_level": None, "tactic_sources": None}
+        return next(self.cache.find(kind, facts), Key(graph.name, kind, defaults | facts))
+
+    def _shipped(self, graph: OnnxGraph, digest: str) -> Key | None:
+        return next(self.cache.find("portable", self._facts(graph) | {"weights": digest}), None)
+
+    def _build(self, graph: OnnxGraph, key: Key) -> bytes:
+        model, names = graph.model(), graph.weight_names()
+        # A damaged entry is built again as it was, whoever asks for it.
+        tuning = {name: key.facts[name] for name in ("optimization_level", "tactic_sources")}
+        with stage(f"Building {graph.name} with {self.library.version}", self.progress) as bars:
+            builder = PlanBuilder(self.library, model, {name: graph.weight(name).cpu() for name in names})
+            config = builder.configure(shapes_of(_profiles(key), graph.network.inputs), **tuning)
+            if key.stage == "plan":
+                builder.strip_weights(config)
+            plan = builder.build(config, self.device, self.cache, bars)
+        del builder, config
+        gc.collect()
+        return plan
+
+
+def _profiles(key: Key) -> list[Profile]:
+    return [Profile(**profile) for profile in key.facts["profiles"]]
+
+
+BACKEND = TensorRTBackend

@@ -1,0 +1,97 @@
+"""From profiles in a user's terms (images, pixels, tokens) to a network's input shapes, and back."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...models.network import Dim, Port
+from ..options import CHUNK, PROFILE_SIZES, Profile, Range
+
+Shape = tuple[int, ...]
+Shapes = dict[str, tuple[Shape, Shape, Shape]]  # input -> low, best, high
+LATENT = 8  # pixels
+TILE = 1024  # pixels: the VAE may be given larger pictures in tiles
+STEPS = Range(1, 30, 3000)  # some samplers call the UNet three times a step
+IMAGE_TOKENS = Range(1, 4, 1024)
+
+
+def takes_one_picture(inputs: Mapping[str, Port]) -> bool:
+    """Such networks are built for a batch of one and run a picture at a time, which bounds their scratch."""
+    return len(inputs) == 1 and _bases(inputs) == {"batch", "height", "width"}
+
+
+def sizes_of(profile: Profile, inputs: Mapping[str, Port]) -> dict[str, Range]:
+    """The range of each size that these inputs have."""
+    images, sides = profile.batch, {"height": profile.height, "width": profile.width}
+    if takes_one_picture(inputs):
+        rows = Range(1, 1, 1)
+        if profile.height.high * profile.width.high > TILE**2:
+            sides = {name: side._replace(low=min(side.low, TILE)) for name, side in sides.items()}
+    elif _bases(inputs) == {"batch"}:  # a text encoder: the distinct chunks of all prompts and negatives
+        rows = Range(1, 2 * images.best, 2 * images.high * profile.tokens.high // CHUNK)
+    else:
+        most = 1 if profile.guidance is False else 2
+        rows = Range(images.low * (2 if profile.guidance else 1), images.best * most, images.high * most)
+    known = {name: Range(*(pixels // LATENT for pixels in side)) for name, side in sides.items()}
+    known |= {"batch": rows, "tokens": profile.tokens, "steps": STEPS}
+    return {base: known.get(base, IMAGE_TOKENS) for base in sorted(_bases(inputs))}
+
+
+def shapes_of(profiles: Sequence[Profile], inputs: Mapping[str, Port]) -> list[Shapes]:
+    """One for each profile that differs in a size that these inputs have."""
+    distinct: list[Shapes] = []
+    for profile in profiles:
+        sizes = sizes_of(profile, inputs)
+        low, best, high = ({base: span[end] for base, span in sizes.items()} for end in range(3))
+        shapes = {
+            name: (port.shape(low), port.shape(best), port.shape(high)) for name, port in inputs.items()
+        }
+        if shapes not in distinct:
+            distinct.append(shapes)
+    return distinct
+
+
+def explain_misfit(
+    profiles: Sequence[Profile], inputs: Mapping[str, Port], shapes: Mapping[str, Shape], folder: Path
+) -> str:
+    """Name the dimension that no profile serves, its range, and the command that widens it."""
+    asked: dict[str, int] = {}
+    for name, port in inputs.items():
+        for dim, size in zip(port.dims, shapes[name], strict=True):
+            if isinstance(dim, Dim) and dim.factor >= 1:
+                asked.setdefault(dim.base, int(size // dim.factor))
+
+    def outside(profile: Profile) -> list[tuple[str, Range]]:
+        spans = sizes_of(profile, inputs).items()
+        return [(base, span) for base, span in spans if not span.low <= asked[base] <= span.high]
+
+    misfits = min(map(outside, profiles), key=len)
+    if not misfits:
+        return f"the shapes {dict(shapes)} do not belong to one request."
+    base, span = misfits[0]
+    unit = LATENT if base in ("height", "width") else 1
+    cause = (
+        f"{base} is {asked[base] * unit}, outside the plan's range of {span.low * unit} to {span.high * unit}"
+    )
+    if base not in PROFILE_SIZES:
+        return f"{cause}. Ask for less, or use the triton backend."
+    if base == "batch":
+        cause += " (rows: prompts and negative prompts each count)"
+
+    wanted = {name: [asked[name] * LATENT] for name in ("height", "width") if name in asked}
+    wanted["tokens"] = [-(-asked.get("tokens", CHUNK) // CHUNK) * CHUNK] * ("tokens" in asked)
+    if "batch" in dict(misfits):
+        chunks = max(p.tokens.high for p in profiles) // CHUNK if len(asked) == 1 else 1
+        wanted["batch"] = [-(-asked["batch"] // (2 * chunks))]
+    flags = []
+    for name in PROFILE_SIZES:
+        ends = [*(end for profile in profiles for end in getattr(profile, name)), *wanted.get(name, [])]
+        flags.append(f"--{name} {Range(min(ends), getattr(profiles[0], name).best, max(ends))}")
+    return (
+        f"{cause}. Widen it with: accel-diffusion build --model MODEL --backend tensorrt "
+        f"--engine-dir {shlex.quote(str(folder))} {' '.join(flags)}"
+    )
+
+
+def _bases(inputs: Mapping[str, Port]) -> set[str]:
+    return {dim.base for port in inputs.values() for dim in port.dims if isinstance(dim, Dim)}

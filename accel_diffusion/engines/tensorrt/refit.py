@@ -1,0 +1,65 @@
+"""Puts the weight map's tensors into a plan, and keeps them up to date."""
+
+from collections.abc import Collection
+from threading import Lock
+
+import torch
+
+from ...errors import BackendError
+from ..onnx.graph import OnnxGraph
+from .build import on_device
+from .plan import Plan
+
+
+class Refit:
+    """A plan's `refresh`. The first call supplies every weight; later ones, those that patches touch."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        self.graph, self.revision = graph, -1
+        self.patched: Collection[str] | None = None  # None: nothing in the plan can be relied on
+        self._lock = Lock()
+
+    def __call__(self, plan: Plan) -> None:
+        weights = self.graph.weights
+        with self._lock:
+            if self.revision == weights.revision:
+                return
+            changed = None if self.patched is None else {*self.patched, *weights.patches}
+            self.patched = None  # a failed refit may be partly applied
+            plan.revision += 1
+            with on_device(plan.device):
+                self._refit(plan, changed)
+            self.revision, self.patched = weights.revision, set(weights.patches)
+
+    def _refit(self, plan: Plan, changed: set[str] | None) -> None:
+        library, trt, recipes = plan.library, plan.library.trt, self.graph.network.recipes
+        refitter, alive = trt.Refitter(plan.engine, library.logger), {}
+        names = list(refitter.get_all_weights())
+        if changed is not None:
+            names = [name for name in names if not changed.isdisjoint(recipes[name].sources)]
+        while names:  # TensorRT asks for whatever it has fused with those
+            for name in names:
+                if name not in recipes or name in alive:
+                    raise BackendError(f"The {plan.name} plan asks for {name}, which cannot be supplied.")
+                tensor = alive[name] = self.graph.weight(name)
+                values = trt.Weights(library.dtype(tensor.dtype), tensor.data_ptr(), tensor.numel())
+                location = trt.TensorLocation.DEVICE if tensor.is_cuda else trt.TensorLocation.HOST
+                if not refitter.set_named_weights(name, values, location):
+                    raise library.failure(f"set {name} in the {plan.name} plan")
+            names = list(refitter.get_missing_weights())
+        if plan.device.type == "cuda":
+            torch.cuda.synchronize()  # the tensors are computed, and no stream still reads the old weights
+        if alive and not refitter.refit_cuda_engine():
+            raise library.failure(f"refit the {plan.name} plan", "Free some GPU memory.")
+        alive.clear()
+        if plan.device.type == "cuda":
+            torch.cuda.empty_cache()  # TensorRT allocates for itself, and they were as large as the model
+
+
+def refuse_patches(graph: OnnxGraph, plan: Plan | None = None) -> None:
+    """The `refresh` of a portable plan, whose weights are built in."""
+    if graph.weights.patches:
+        raise BackendError(
+            f"The {graph.name} plan is built without a GPU, so it cannot be refitted with a LoRA. Run "
+            "`accel-diffusion build --backend tensorrt` on the GPU, or bake the LoRA in with its --lora."
+        )

@@ -1,0 +1,126 @@
+"""Times each build stage of random SDXL submodels, and measures its peak host memory.
+
+    python -m benchmarks.export --backend tensorrt-rtx --device cpu
+    python -m benchmarks.export --backend onnxruntime
+
+Each submodel runs in its own process, on an empty cache, and is stopped if it passes --limit-gib.
+Memory is the whole process's, with the FP16 checkpoint in it.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import psutil
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+
+from accel_diffusion.engines.builder import EngineBuilder
+from accel_diffusion.engines.options import BuildOptions, Profile
+from accel_diffusion.ops.reference import Ops
+from accel_diffusion.pipelines.submodels import submodels
+from accel_diffusion.weights.component import Component
+
+from .random_models import FULL, TINY, randomise
+
+KINDS = {
+    "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
+    "unet": UNet2DConditionModel,
+    "vae": AutoencoderKL,
+}
+OWNERS = {"conditioning": "unet", "vae_decoder": "vae", "vae_encoder": "vae"}
+NAMES = ("text_encoder", "text_encoder_2", "conditioning", "vae_decoder", "vae_encoder", "unet")
+
+
+def random_submodels(configs, names=NAMES, seed=0):
+    """Straight into FP16, and with storage only for the components that `names` need."""
+    components = {}
+    for part, kind in KINDS.items():
+        with torch.device("meta"):
+            model = kind(CLIPTextConfig(**configs[part])) if "text" in part else kind(**configs[part])
+        config = model.config.to_dict() if "text" in part else dict(model.config)
+        if part in (OWNERS.get(name, name) for name in names):
+            randomise(torch.nn.Module.to(model, torch.float16).to_empty(device="cpu"), seed)
+        components[part] = Component.from_tensors(kind, config, model.state_dict(), part)
+    found = submodels(SimpleNamespace(components=components, family="sdxl"))
+    return {name: found[name] for name in names}
+
+
+@contextmanager
+def measured(submodel, stage, limit_gib):
+    process, done, row = psutil.Process(), threading.Event(), {"submodel": submodel, "stage": stage}
+    start, cpu_start, peak = time.perf_counter(), time.process_time(), process.memory_info().rss
+
+    def report(**more):
+        times = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
+        memory = {"peak_gib": peak / 2**30, "after_gib": process.memory_info().rss / 2**30}
+        print(json.dumps(row | {k: round(v, 1) for k, v in (times | memory).items()} | more), flush=True)
+
+    def watch():
+        nonlocal peak
+        while not done.wait(0.05):
+            peak = max(peak, process.memory_info().rss)
+            if peak > limit_gib * 2**30:
+                report(stopped=f"past {limit_gib} GiB")
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield row
+    done.set()
+    report()
+
+
+def measure(name, arguments, folder):
+    [submodel] = random_submodels(TINY if arguments.tiny else FULL, [name]).values()
+    tensorrt = arguments.backend != "onnxruntime"
+    profiles = [Profile(1, 1024, 1024, 77, guidance=True)] if arguments.static else []
+    options = BuildOptions(profiles=profiles)
+    builder = EngineBuilder(
+        arguments.backend, arguments.device, engine_dir=folder, progress=False, build_options=options
+    )
+    for stage in ("export", "optimize", "build")[: 2 + tensorrt]:
+        with measured(name, stage, arguments.limit_gib) as row:
+            row["file_mib"] = round(getattr(builder, stage)(submodel).stat().st_size / 2**20, 1)
+    if not tensorrt or builder.device.type == "cuda":
+        with measured(name, "load and run", arguments.limit_gib):
+            side = 128 if tensorrt else 16
+            sizes = {"batch": 2, "height": side, "width": side, "tokens": 77, "steps": 2}
+            outputs = builder.load(submodel)(**submodel.network(Ops()).example(sizes, torch.float32))
+            assert all(output.isfinite().all() for output in outputs.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
+    parser.add_argument(
+        "--backend", default="onnxruntime", choices=["onnxruntime", "tensorrt", "tensorrt-rtx"]
+    )
+    parser.add_argument("--device")
+    parser.add_argument(
+        "--static", action="store_true", help="one image at 1024x1024, not the default profile"
+    )
+    parser.add_argument("--tiny", action="store_true", help="a small model, to try the script")
+    parser.add_argument("--limit-gib", type=float, default=0.8 * psutil.virtual_memory().total / 2**30)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        return measure(arguments.child[0], arguments, arguments.child[1])
+    statuses = []
+    for name in arguments.names:
+        with TemporaryDirectory() as folder:  # made here, so that it goes even if the child is stopped
+            command = [sys.executable, "-m", "benchmarks.export", *sys.argv[1:], "--child", name, folder]
+            statuses.append(subprocess.run(command).returncode)
+    return int(any(statuses))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
