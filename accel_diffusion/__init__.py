@@ -5,6 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .engines.builder import EngineBuilder as EngineBuilder
+    from .engines.files import load_engine as load_engine
+    from .engines.options import BuildOptions as BuildOptions
+    from .engines.options import Profile as Profile
+    from .engines.slab import Slab as Slab
+    from .engines.submodel import Submodel as Submodel
     from .errors import AccelDiffusionError as AccelDiffusionError
     from .pipelines import load_pipeline as load_pipeline
     from .pipelines.pipeline import AcceleratedSDPipeline as AcceleratedSDPipeline
@@ -15,7 +20,12 @@ _HOMES = {
     "AccelDiffusionError": "errors",
     "AcceleratedSDPipeline": "pipelines.pipeline",
     "AcceleratedSDXLPipeline": "pipelines.pipeline",
+    "BuildOptions": "engines.options",
     "EngineBuilder": "engines.builder",
+    "Profile": "engines.options",
+    "Slab": "engines.slab",
+    "Submodel": "engines.submodel",
+    "load_engine": "engines.files",
     "load_pipeline": "pipelines",
 }
 __all__ = list(_HOMES)

@@ -15,7 +15,7 @@ from ..models.network import Scope
 from ..models.unet import Trunk
 from ..ops.reference import Ops
 from ..weights.component import Component
-from ..weights.files import flatten, read_tensors
+from ..weights.files import contents_of, read_tensors
 from ..weights.hub import ACCESS, Repository, fetch_file
 from .arguments import IMAGE_PROMPTS, Arguments
 from .companions import library_model
@@ -196,7 +196,7 @@ def _read(
     source: Any, subfolder: str | None, weight_name: str | None, hub: dict[str, Any]
 ) -> dict[str, Tensor]:
     if isinstance(source, Mapping):
-        return flatten(source)
+        return contents_of(source)[0]
     return read_tensors(fetch_file(source, weight_name, subfolder=subfolder, **hub))[0]
 
 

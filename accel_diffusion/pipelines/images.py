@@ -134,6 +134,8 @@ def _as_batch(name: str, item: Tensor | np.ndarray, mask: bool) -> Tensor:
         tensor = tensor.unsqueeze(-3)
     elif tensor is not item and tensor.ndim >= 3:
         tensor = tensor.movedim(-1, -3)
+    if tensor is not item and tensor.ndim >= 3 and tensor.shape[-3] not in (1, 3):  # latents are never arrays
+        raise InputError(f"{name} has shape {list(item.shape)}. Pass 3 channels, last, or a PIL image.")
     if tensor.ndim not in (3, 4) or not tensor.numel():
         raise InputError(f"{name} has shape {list(item.shape)}, which is not that of a picture.")
     if tensor.dtype == torch.uint8 and not (mask and tensor.max() <= 1):

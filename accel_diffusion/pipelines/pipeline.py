@@ -16,8 +16,9 @@ from ..weights.checkpoint import Checkpoint
 from ..weights.component import Component
 from ..weights.hub import ACCESS
 from ..weights.loading import load_checkpoint
+from .adapters import AdapterMixin
 from .arguments import Arguments, Text, default
-from .autoencoder import SLICE_PIXELS, WHOLE_PIXELS, Autoencoder
+from .autoencoder import Autoencoder
 from .callbacks import Running
 from .companions import check_controlnet, library_model, load_controlnets, refiner_arguments, same_model
 from .generation import generate
@@ -32,7 +33,7 @@ BUILDER_OPTIONS = tuple(inspect.signature(EngineBuilder).parameters)
 REFINER_START = 0.8
 
 
-class AcceleratedPipeline(Running):
+class AcceleratedPipeline(AdapterMixin, Running):
     """Call it as you would a diffusers pipeline; `Arguments` lists what it takes. Threads take turns."""
 
     families: ClassVar[tuple[str, ...]] = ()
@@ -53,9 +54,7 @@ class AcceleratedPipeline(Running):
         self.engines = Engines(builder, self.submodels.values())
         self.prompt_encoder = PromptEncoder(checkpoint, self.engines)
         parts = checkpoint.components
-        self.autoencoder = Autoencoder(
-            parts["vae"], self.engines, SLICE_PIXELS if builder.low_memory else WHOLE_PIXELS
-        )
+        self.autoencoder = Autoencoder(parts["vae"], self.engines)
         self.traits = Traits.of(checkpoint, self.device, self.autoencoder.factor, len(controlnets))
         self.default_size = self.traits.default_size
         for controlnet in controlnets:
@@ -140,12 +139,6 @@ class AcceleratedPipeline(Running):
         self.checkpoint.scheduler = check_scheduler(scheduler)
 
     @contextmanager
-    def using_loras(self, loras: Any, scale: float | None) -> Iterator[None]:
-        if loras or scale is not None:
-            raise InputError("No LoRA is loaded. Leave out loras and cross_attention_kwargs.")
-        yield
-
-    @contextmanager
     def running(self, request: Request) -> Iterator[None]:
         self._guidance_scale, self._interrupt = request.guidance_scale, False
         self.num_timesteps, self._thread.scheduler = len(request.schedule), request.schedule.scheduler
@@ -164,10 +157,6 @@ class AcceleratedPipeline(Running):
         """tqdm's options, such as `disable=True`."""
         for pipe in (self, *self._refiners):
             pipe.progress_bar_config = options
-
-    def enable_vae_tiling(self) -> None:
-        """Work on pictures past about one megapixel in tiles. Past 2048x2048 that is always done."""
-        self.autoencoder.whole_pixels = SLICE_PIXELS
 
     def to(self, device: torch.device | str) -> Self:
         """For scripts written for diffusers. Engines cannot move, so this only checks."""
@@ -228,6 +217,7 @@ class AcceleratedPipeline(Running):
             self.closed, self.safety_checker = True, None
             for refiner in self._refiners:
                 refiner.close()
+            self.release_adapters()
             self.image_prompts.unload()
             self.prompt_encoder = PromptEncoder(self.checkpoint, self.engines)  # without its device tensors
             self.engines.close()

@@ -201,7 +201,7 @@ class Request:
         known = ["latents", "prompt_embeds", *(["add_text_embeds", "add_time_ids"] if self.traits.xl else [])]
         if self.mask is not None:
             known += ["mask", "masked_image_latents"] if self.traits.inpainting else ["mask"]
-        if isinstance(names, str) or not set(names) <= set(known):
+        if not isinstance(names, list | tuple) or any(name not in known for name in map(str, names)):
             raise InputError(
                 f"callback_on_step_end_tensor_inputs may list {', '.join(known)}, not {names!r}."
             )
@@ -286,7 +286,7 @@ def _pair(given: Arguments, name: str, fallback: Sequence[float]) -> list[float]
 
 
 def _lora_scale(options: Any) -> float | None:
-    if not options:
+    if options is None or options == {}:
         return None
     if not isinstance(options, Mapping) or set(options) != {"scale"}:
         raise InputError(f"Of cross_attention_kwargs only 'scale' is implemented, not {options!r}.")

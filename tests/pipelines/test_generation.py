@@ -50,30 +50,6 @@ def test_a_batch_is_decoded_in_slices(monkeypatch):
     assert [len(feeds["latents"]) for name, feeds in calls if name in ("prepare", "vae_decoder")] == [2, 2, 1]
 
 
-@pytest.mark.parametrize("size", [(5, 23), (9, 8), (17, 30)])
-def test_tiles_cover_the_picture(size):
-    x = torch.randn(2, 3, *size)
-
-    def enlarge(piece):
-        return piece.repeat_interleave(4, 2).repeat_interleave(4, 3)
-
-    tile = min(size[0], 8), min(size[1], 8)
-    torch.testing.assert_close(autoencoder._tiled(enlarge, x, 1, tile), enlarge(x))
-    torch.testing.assert_close(autoencoder._tiled(lambda piece: piece[..., ::4, ::4], enlarge(x), 4, tile), x)
-
-
-def test_a_huge_picture_is_worked_on_in_tiles(monkeypatch):
-    pipe = accelerate(tiny())
-    pipe.autoencoder.whole_pixels = 64 * 64
-    monkeypatch.setattr(autoencoder, "TILE", 64)
-    calls = record(pipe, monkeypatch)
-    assert run(pipe, image=picture(104, 72), strength=0.4).shape == (1, 72, 104, 3)
-    shapes = {
-        x.shape[2:] for name, feeds in calls for x in feeds.values() if name.startswith(("vae", "prepare"))
-    }
-    assert shapes == {(8, 8), (64, 64)}
-
-
 def test_threads_get_what_they_would_alone():
     samplers = [None, "unipc", "euler-a", "dpmpp-2m"]
     requests = [

@@ -163,7 +163,7 @@ def interrupt(pipe, step, timestep, tensors):
 
 
 @pytest.mark.parametrize(
-    "callback", [replace_latents, change_text_in_place, interrupt, SDXLCFGCutoffCallback(0.4)]
+    "callback", [replace_latents, change_text_in_place, interrupt, SDXLCFGCutoffCallback(0.0)]
 )
 def test_callbacks(callback):
     arguments = {
