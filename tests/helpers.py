@@ -1,7 +1,3 @@
-import torch
+from benchmarks.accuracy import relative_error
 
-
-def relative_error(actual, expected):
-    actual, expected = actual.double().cpu(), expected.double().cpu()
-    assert actual.shape == expected.shape
-    return (torch.linalg.vector_norm(actual - expected) / torch.linalg.vector_norm(expected)).item()
+__all__ = ["relative_error"]

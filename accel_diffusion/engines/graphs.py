@@ -27,15 +27,7 @@ class Graph:
         with torch.inference_mode(False):
             self.outputs = {name: torch.empty_like(out, device=slab.device) for name, out in layouts.items()}
 
-        self._graph = torch.cuda.CUDAGraph()
-        with slab.streaming():
-            slab.stream.synchronize()
-            self._graph.capture_begin(slab.pool.id, capture_error_mode="thread_local")
-            try:
-                for name, output in launch().items():
-                    self.outputs[name].copy_(output)
-            finally:
-                self._graph.capture_end()
+        self._graph = slab.capture(lambda: [self.outputs[name].copy_(out) for name, out in launch().items()])
 
     def __call__(self, feeds: Feeds) -> dict[str, Tensor]:
         for name, feed in feeds.items():

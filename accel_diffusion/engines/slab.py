@@ -21,6 +21,7 @@ class Slab:
         self.device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
         self.stream = torch.cuda.Stream(self.device)  # the pool reuses a block only on its own stream
         self.address = self.reserved = 0
+        self._anchor: torch.cuda.CUDAGraph | None = None
         self._pool: torch.cuda.MemPool | None = None
         self._tenants: list[WeakMethod[Callable[[], None]]] = []
 
@@ -56,8 +57,25 @@ class Slab:
         for tenant in self._tenants:
             if forget := tenant():
                 forget()
-        self._pool, self.address, self.reserved = None, 0, 0
+        self._anchor, self._pool, self.address, self.reserved = None, None, 0, 0
         torch.cuda.empty_cache()
+
+    def capture(self, enqueue: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """Record what `enqueue` launches as a graph whose scratch is the slab."""
+        if self._anchor is None:  # PyTorch cannot capture into a pool again once its last graph has gone
+            self._anchor = self._record(lambda: torch.zeros(1, device=self.device))
+        return self._record(enqueue)
+
+    def _record(self, enqueue: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with self.streaming():
+            self.stream.synchronize()
+            graph.capture_begin(self.pool.id, capture_error_mode="thread_local")
+            try:
+                enqueue()
+            finally:
+                graph.capture_end()
+        return graph
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

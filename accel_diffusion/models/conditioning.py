@@ -34,8 +34,6 @@ class Conditioning(Network):
     SDXL adds the inputs `pooled` and `time_ids`; guidance-distilled models add `guidance`.
     """
 
-    outputs = ("time", "context")
-
     def __init__(self, config: Config, shapes: Shapes, ops: Ops, time_ids: int = 6) -> None:
         super().__init__(shapes, ops)
         scope = self.scope
@@ -51,9 +49,11 @@ class Conditioning(Network):
         self.time_bias = scope.declare("time_projections.bias", of_resnets("time_emb_proj.bias"))
         self.conv_bias = scope.declare("time_projections.conv_bias", of_resnets("conv1.bias"))
 
+        self.outputs = ("time", "context") if attentions else ("time",)  # small ControlNets have none
+        text_width = attentions[0].shape("to_k.weight")[1] if attentions else config["cross_attention_dim"]
         self.inputs = {
             "timesteps": Port((STEPS,), torch.float32),
-            "text": Port((BATCH, TOKENS, attentions[0].shape("to_k.weight")[1])),
+            "text": Port((BATCH, TOKENS, text_width)),
         }
         self.added = self.guidance = None
         if config.get("addition_embed_type"):
@@ -75,5 +75,7 @@ class Conditioning(Network):
             ids = sinusoid(feeds["time_ids"], self.id_width).flatten(1).to(text.dtype)
             time = time + self.added(w, torch.cat([feeds["pooled"], ids], dim=1))
         projections = Affine(w[self.time_weight], w[self.time_bias] + w[self.conv_bias])
-        context = torch.cat([layer(w, text) for layer in self.keys_values], dim=-1)
-        return self.ops.linear(F.silu(time), projections), context
+        time = self.ops.linear(F.silu(time), projections)
+        if not self.keys_values:
+            return (time,)
+        return time, torch.cat([layer(w, text) for layer in self.keys_values], dim=-1)

@@ -13,7 +13,8 @@ from .kernels.elementwise import add_, gate
 from .kernels.gpu import Gpu, Scaled
 from .kernels.group_norm import group_norm
 from .kernels.layer_norm import layer_norm
-from .kernels.matmul import Tile, matmul
+from .kernels.matmul import matmul
+from .kernels.tiling import Tile
 from .reference import Affine, Ops
 from .tiles import choose_blocks, choose_tile
 
@@ -47,7 +48,13 @@ class FusedOps(Ops):
         return layer_norm(self.gpu, x.contiguous(), norm, eps, fp8)
 
     def linear_norm(
-        self, x: Activation, layer: Affine, residual: Tensor | None, norm: Affine, eps: float, fp8: bool = False
+        self,
+        x: Activation,
+        layer: Affine,
+        residual: Tensor | None,
+        norm: Affine,
+        eps: float,
+        fp8: bool = False,
     ) -> tuple[Tensor, Activation]:
         if self._tile(_as_row(x), layer):
             return super().linear_norm(x, layer, residual, norm, eps, fp8)

@@ -62,12 +62,9 @@ class Ops:
         """Normalise `x + shift`, where `shift` is [batch or 1, channels]."""
         if shift is not None:
             x = x + shift[:, :, None, None]
-        # PyTorch takes the variance in FP32 by itself; ONNX runtimes take it in the input's type.
-        wide = torch.float32 if torch.compiler.is_exporting() else x.dtype
-        assert norm.bias is not None
         # Contiguous, because PyTorch's channels-last variance on the CPU cancels when the mean is large.
-        y = F.group_norm(x.to(wide).contiguous(), groups, norm.weight.to(wide), norm.bias.to(wide), eps)
-        return (F.silu(y) if silu else y).to(x.dtype)
+        y = F.group_norm(x.contiguous(), groups, norm.weight, norm.bias, eps)
+        return F.silu(y) if silu else y
 
     def conv(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:
         """A 1x1 or 3x3 convolution that keeps the size."""

@@ -3,17 +3,45 @@
 `python -m benchmarks.kernels` measures the candidates against cuBLAS and cuDNN.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 from .kernels.attention import Blocks
 from .kernels.gpu import Gpu
-from .kernels.matmul import Tile, count_tiles
+from .kernels.tiling import Tile
 
 HOPPER = 90
-# (pixels, wide, narrow, warps, stages, the share of the best tile's speed that it reaches)
-HOPPER_TILES = [(128, 256, 0, 8, 3, 1.0), (128, 128, 32, 8, 4, 0.92), (128, 128, 0, 8, 4, 0.85)]
-SMALL_TILES = [(64, 128, 0, 4, 3, 1.0)]  # within 99 KiB of shared memory
-WORTHWHILE = 0.7
+SHARED_BYTES = 225 << 10  # Hopper's, less room for barriers and biases
+# (pixels in each of two patches, wide, narrow): the share of the best tile's speed that it reaches
+HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64, 128, 0): 0.85}
+WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library is faster
+
+
+def hopper_tile(
+    pixels: int, wide: int, narrow: int, side: int, fp8: bool, gated: bool, depth: int = 128
+) -> Tile:
+    """With as many stages as fit beside the staged output."""
+    out_bytes = (0.5 if fp8 else 1) if gated else 2
+    room = SHARED_BYTES - int(2 * pixels * (wide + narrow) * out_bytes)
+    stages = min(8, room // ((2 * pixels + wide + narrow) * depth))
+    rows = 1 if side == 1 else 8
+    return Tile(rows, pixels // rows, 2, wide, narrow, stages, depth)
+
+
+def portable_tile(side: int) -> Tile:
+    """Within 99 KiB of shared memory."""
+    rows = 1 if side == 1 else 8
+    return Tile(rows, 128 // rows, 1, 128, 0, 3, 64)
+
+
+def candidates(gpu: Gpu, side: int, fp8: bool, gated: bool) -> Iterator[tuple[Tile, float]]:
+    if gpu.runs_gluon:
+        for shape, speed in HOPPER_TILES.items():
+            yield hopper_tile(*shape, side, fp8, gated), speed
+    elif gpu.capability == HOPPER and gated:
+        yield Tile(1, 128, 1, 256, 0, 3), 1.0
+    elif fp8:
+        yield portable_tile(side), 1.0
 
 
 @lru_cache(maxsize=4096)
@@ -21,22 +49,22 @@ def choose_tile(
     gpu: Gpu, shape: tuple[int, ...], outputs: int, side: int, fp8: bool, gated: bool = False
 ) -> Tile | None:
     """The tile for an input [batch, height, width, channels], or None where the library is faster."""
-    if not fp8 and (gpu.capability != HOPPER or shape[3] % 16 or outputs % 16):
+    if shape[3] % 16 or outputs % 16:
         return None
-    best, best_speed = None, 0.0
-    for pixels, wide, narrow, warps, stages, speed in HOPPER_TILES if gpu.capability == HOPPER else SMALL_TILES:
-        for rows in (1,) if side == 1 else (pixels // 16, pixels // 8):
-            tile = Tile(rows, pixels // rows, wide, narrow, 128, warps, stages)
-            waves = -(-count_tiles(shape, outputs, tile) // gpu.multiprocessors)
-            useful = shape[0] * shape[1] * shape[2] * outputs
-            speed_here = speed * useful / (waves * gpu.multiprocessors * pixels * (wide + narrow))
-            if speed_here > best_speed:
-                best, best_speed = tile, speed_here
-    return best if fp8 or best_speed >= WORTHWHILE else None
+    best, best_speed = None, 0.0 if fp8 else WORTHWHILE
+    for tile, speed in candidates(gpu, side, fp8, gated):
+        waves = -(-tile.count(shape, outputs) // gpu.multiprocessors)
+        paid = (
+            waves * gpu.multiprocessors * tile.patches * tile.rows * tile.columns * (tile.wide + tile.narrow)
+        )
+        speed *= shape[0] * shape[1] * shape[2] * outputs / paid
+        if speed > best_speed:
+            best, best_speed = tile, speed
+    return best
 
 
 def choose_blocks(gpu: Gpu, keys: int, head: int) -> Blocks | None:
     """The blocks for attention, or None where the library is faster."""
-    if gpu.capability != HOPPER or keys > 2048 or head > 64:
+    if gpu.capability != HOPPER or keys > 2048 or head not in (32, 64):
         return None
     return Blocks(64, 64, 32, 4, 2)

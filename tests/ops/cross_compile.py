@@ -17,8 +17,6 @@ from accel_diffusion.ops.fused import FusedOps
 from accel_diffusion.ops.kernels.gpu import Gpu
 from accel_diffusion.ops.reference import Affine
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
-
 
 class Driver:
     def __init__(self, capability):
@@ -78,4 +76,4 @@ def compile_for(capability):
 if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         for binary in compile_for(capability):
-            print(capability, binary.name, binary.metadata.shared, SHARED_KIB[capability] * 1024)
+            print(capability, binary.name, binary.metadata.shared)

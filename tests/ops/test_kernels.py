@@ -26,15 +26,20 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[None, *range(len(tiles.HOPPER_TILES))])
+@pytest.fixture(params=["library", "portable", *tiles.HOPPER_TILES], ids=str)
 def tile(request, monkeypatch):
-    """Force the library, then each tile in turn."""
-    if request.param is not None and FUSED.gpu.capability != tiles.HOPPER:
-        pytest.skip("these tiles are for Hopper")
-    monkeypatch.setattr(tiles, "WORTHWHILE", 2 if request.param is None else 0)
-    if request.param is not None:
-        monkeypatch.setattr(tiles, "HOPPER_TILES", [tiles.HOPPER_TILES[request.param]])
-    monkeypatch.setattr(fused, "choose_tile", tiles.choose_tile.__wrapped__)
+    """Force each way of computing a product in turn. FP8 has no library, and takes the usual choice."""
+
+    def choose(gpu, shape, outputs, side, fp8, gated):
+        if request.param == "library":
+            return tiles.choose_tile(gpu, shape, outputs, side, fp8, gated) if fp8 else None
+        if request.param == "portable":
+            return tiles.portable_tile(side)
+        return tiles.hopper_tile(*request.param, side, fp8, gated)
+
+    if request.param in tiles.HOPPER_TILES and not FUSED.gpu.runs_gluon:
+        pytest.skip("Gluon needs a Hopper GPU")
+    monkeypatch.setattr(fused, "choose_tile", choose)
 
 
 def randn(*shape, dtype=torch.float16, scale=1.0, mean=0.0):
@@ -43,7 +48,9 @@ def randn(*shape, dtype=torch.float16, scale=1.0, mean=0.0):
 
 
 def layer(*shape, dtype=torch.float16):
-    return Affine(randn(*shape, dtype=dtype, scale=torch.Size(shape[1:]).numel() ** -0.5), randn(shape[0], dtype=dtype))
+    return Affine(
+        randn(*shape, dtype=dtype, scale=torch.Size(shape[1:]).numel() ** -0.5), randn(shape[0], dtype=dtype)
+    )
 
 
 def exact(x):
@@ -71,13 +78,16 @@ def test_linear(tile, tokens, inputs, outputs):
     check("linear", randn(2, tokens, inputs), layer(outputs, inputs), randn(2, tokens, outputs))
 
 
-def test_linear_over_many_bands_of_tiles(tile):
-    check("linear", randn(1, 2400, 16), layer(272, 16)._replace(bias=None))
+def test_linear_over_many_tiles(tile):
+    tokens, inputs = (40_000, 720) if DEVICE.type == "cuda" else (2400, 16)  # several for each multiprocessor
+    check("linear", randn(1, tokens, inputs), layer(272, inputs)._replace(bias=None), randn(1, tokens, 272))
 
 
 def test_linear_norm(tile):
     args = randn(2, 37, 48), layer(96, 48), randn(2, 37, 96, mean=1), layer(96), 1e-5
-    for actual, expected in zip(FUSED.linear_norm(*args), REFERENCE.linear_norm(*map(exact, args)), strict=True):
+    for actual, expected in zip(
+        FUSED.linear_norm(*args), REFERENCE.linear_norm(*map(exact, args)), strict=True
+    ):
         assert relative_error(actual, expected) < TOLERANCE[torch.float16]
 
 
@@ -109,7 +119,9 @@ def test_downsample(centred):
 @pytest.mark.parametrize("size", [(10, 18), (9, 18), (10, 17)])
 def test_upsample(tile, size):
     conv = layer(32, 16, 3, 3)
-    check("upsample", randn(2, 16, 5, 9), conv._replace(phases=packing.fold_upsample(conv.weight).half()), size)
+    check(
+        "upsample", randn(2, 16, 5, 9), conv._replace(phases=packing.fold_upsample(conv.weight).half()), size
+    )
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -125,7 +137,9 @@ def test_group_norm(seed):
     pick = random.Random(seed)
     dtype, fp8 = pick.choice([torch.float16, torch.bfloat16]), seed % 4 == 3
     groups, size, batch = pick.choice([4, 8]), pick.choice([2, 10, 30]), pick.randint(1, 2)
-    x = randn(batch, groups * size, pick.randint(1, 30), pick.randint(1, 30), dtype=dtype, mean=100 * (seed % 2))
+    x = randn(
+        batch, groups * size, pick.randint(1, 30), pick.randint(1, 30), dtype=dtype, mean=100 * (seed % 2)
+    )
     shift = pick.choice([None, randn(1, groups * size), randn(batch, 500)[:, 8 : 8 + groups * size]])
     args = x, layer(groups * size, dtype=dtype), groups, 1e-5, pick.random() < 0.7, shift, fp8
     check("group_norm", *args, dtype=packing.FP8 if fp8 else dtype)
@@ -173,4 +187,7 @@ class TestFp8:
         shrunk = Affine(*(packing.without_reach(t, weight, bias) for t in (weight, bias)))
         y = FUSED.geglu(x, quantised(Affine(*map(packing.interleave_gates, shrunk[:2]))))
         assert exact(y.values).abs().max() < packing.FP8_MAX
-        assert relative_error(exact(y), REFERENCE.geglu(exact(x), exact(quantised(shrunk)))) < TOLERANCE[packing.FP8]
+        assert (
+            relative_error(exact(y), REFERENCE.geglu(exact(x), exact(quantised(shrunk))))
+            < TOLERANCE[packing.FP8]
+        )

@@ -5,12 +5,22 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ...models.network import Network
+from ...models.vae import Half
+from ...ops.banded import BandedOps
 from ...ops.reference import Ops
 from ...weights.weight_map import WeightMap
 from ..engine import Engine
 from ..graphs import Feeds, GraphCache, Launch
 from ..slab import Slab
 from ..submodel import Submodel
+
+
+def scratch_limit(device: torch.device) -> float:
+    """Past this many bytes the VAE works in bands: half of what SDXL's weights leave, and at least 2 GiB."""
+    if device.type != "cuda":
+        return float("inf")
+    return max(2 << 30, (torch.cuda.get_device_properties(device).total_memory - (8 << 30)) / 2)
 
 
 class Uploaded(Mapping[str, Tensor]):
@@ -40,24 +50,33 @@ class TorchEngine(Engine):
         self.tensors: Mapping[str, Tensor] = weights.resident(self.network.recipes)
         if weights.device != device:
             self.tensors, slab = Uploaded(self.tensors, device), None
-        self.slab = slab
+        self.slab, self._limit = slab, scratch_limit(device)
+        self._banded = submodel.network(BandedOps(ops, device)) if isinstance(self.network, Half) else None
         self.graphs = GraphCache(self._bind, slab) if slab else None
 
     def prepare(self, **feeds: Tensor) -> None:
-        if self.slab:
-            self.slab.reserve(self.network.scratch(feeds) * self.dtype.itemsize)
+        if self.slab and self._network_for(feeds) is self.network:
+            self.slab.reserve(self._scratch_bytes(feeds))
 
     def close(self) -> None:
         super().close()
         self.tensors, self.graphs, self.slab = {}, None, None
 
+    def _scratch_bytes(self, feeds: Feeds) -> int:
+        return self.network.scratch(feeds) * self.dtype.itemsize
+
+    def _network_for(self, feeds: Feeds) -> Network:
+        return self._banded if self._banded and self._scratch_bytes(feeds) > self._limit else self.network
+
     def _bind(self, feeds: Feeds) -> Launch:
-        return lambda: dict(zip(self.network.outputs, self.network(self.tensors, feeds), strict=True))
+        network = self._network_for(feeds)
+        return lambda: dict(zip(network.outputs, network(self.tensors, feeds), strict=True))
 
     def _run(self, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+        index = self.device.index if self.device.type == "cuda" else -1  # Triton launches on the current GPU
         # A caller's autocast would change the types inside, and a graph would remember that.
-        with torch.autocast(self.device.type, enabled=False):
-            if self.graphs is None:
-                return dict(self._bind(feeds)())
+        with torch.cuda.device(index), torch.autocast(self.device.type, enabled=False):
+            if self.graphs is None or self._network_for(feeds) is not self.network:
+                return {name: output.to(self.device) for name, output in self._bind(feeds)().items()}
             self.prepare(**feeds)
             return self.graphs(feeds)

@@ -17,7 +17,7 @@ MAX_SCORES = 1 << 26  # held at once by `wide_attention`: 256 MiB
 class Blocks(NamedTuple):
     queries: int
     keys: int
-    tail: int  # keys in each block after the last whole one: 77 tokens are 64 + 16
+    tail: int  # keys in each block after the last whole one
     warps: int
     stages: int
 
@@ -25,13 +25,13 @@ class Blocks(NamedTuple):
 @triton.jit
 def _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, MASKED: tl.constexpr):
     count: tl.constexpr = K.block_shape[1]
-    size: tl.constexpr = K.block_shape[3]
-    scores = tl.dot(q, K.load([b, start, head, 0]).reshape(count, size).T)
+    size: tl.constexpr = K.block_shape[2]
+    scores = tl.dot(q, K.load([b, start, head]).reshape(count, size).T)
     if MASKED:
         scores = tl.where((start + tl.arange(0, count) < keys)[None, :], scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    v = V.load([b, start, head, 0]).reshape(count, size)
+    v = V.load([b, start, head]).reshape(count, size)
     total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
     return new_peak, mass * decay + tl.sum(weights, 1), total
 
@@ -39,31 +39,30 @@ def _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, MASKED: tl.
 @triton.jit(do_not_specialize=["keys"])
 def _attention(Q, K, V, KTail, VTail, Y, keys, scale, OVERLAP: tl.constexpr):
     queries: tl.constexpr = Q.block_shape[1]
-    size: tl.constexpr = Q.block_shape[3]  # a head is padded with zeros to a power of two
-    first, head, b = tl.program_id(0) * queries, tl.program_id(1), tl.program_id(2)
+    size: tl.constexpr = Q.block_shape[2]
+    first, head, b = tl.program_id(0) * queries, tl.program_id(1) * size, tl.program_id(2)
     whole = keys - keys % K.block_shape[1]
     await_inputs(OVERLAP)
 
-    q = Q.load([b, first, head, 0]).reshape(queries, size)
+    q = Q.load([b, first, head]).reshape(queries, size)
     peak, mass = tl.full((queries,), -float("inf"), tl.float32), tl.zeros((queries,), tl.float32)
     total = tl.zeros((queries, size), tl.float32)
     for start in range(0, whole, K.block_shape[1]):
         peak, mass, total = _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, False)
     for start in tl.range(whole, keys, KTail.block_shape[1], num_stages=1):
         peak, mass, total = _absorb(q, KTail, VTail, b, head, start, keys, scale, peak, mass, total, True)
-    Y.store([b, first, head, 0], (total * (1 / mass)[:, None]).to(Y.dtype).reshape(Y.block_shape))
+    Y.store([b, first, head], (total * (1 / mass)[:, None]).to(Y.dtype).reshape(Y.block_shape))
 
 
 def attention(gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     batch, queries, width = q.shape
     y = q.new_empty(q.shape)
-    size = max(16, triton.next_power_of_2(width // heads))
     counts = (blocks.queries, blocks.keys, blocks.keys, blocks.tail, blocks.tail, blocks.queries)
     gpu.launch(
         _attention,
         (triton.cdiv(queries, blocks.queries), heads, batch),
         *(
-            describe(tensor.unflatten(2, (heads, -1)), [1, count, 1, size])
+            describe(tensor, [1, count, width // heads])
             for tensor, count in zip((q, k, v, k, v, y), counts, strict=True)
         ),
         k.shape[1],
@@ -81,7 +80,10 @@ def _short_attention(
 ):  # fmt: skip
     """Up to 64 + 16 keys, all fetched at once: at one prompt's length the time is the loads' latency."""
     b, lane = tl.program_id(2).to(tl.int64), tl.arange(0, SIZE)[None, :]
-    token, channel = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None], tl.program_id(1) * HEAD + lane
+    token, channel = (
+        tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None],
+        tl.program_id(1) * HEAD + lane,
+    )
     near, far, kv = tl.arange(0, 64)[:, None], 64 + tl.arange(0, 16)[:, None], b * kv_batch + channel
     inside = (token < queries) & (lane < HEAD)
     await_inputs(OVERLAP)
@@ -100,7 +102,9 @@ def _short_attention(
     tl.store(Y + (b * queries + token) * (tl.num_programs(1) * HEAD) + channel, total.to(q.dtype), inside)
 
 
-def short_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int, block: int = 64, warps: int = 4) -> Tensor:
+def short_attention(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int, block: int = 64, warps: int = 4
+) -> Tensor:
     batch, queries, width = q.shape
     y, head = q.new_empty(q.shape), width // heads
     gpu.launch(
@@ -139,9 +143,13 @@ def wide_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     run, scale = max(128, MAX_SCORES // keys // 128 * 128), LOG2_E / math.sqrt(q.shape[-1])
     for b in range(len(q)):
         for queries, out in zip(q[b].split(run), y[b].split(run), strict=True):
-            scores = torch.mm(queries, k[b].T, torch.float32) if q.is_cuda else queries.float() @ k[b].T.float()
+            scores = (
+                torch.mm(queries, k[b].T, torch.float32) if q.is_cuda else queries.float() @ k[b].T.float()
+            )
             weights = torch.empty_like(scores, dtype=q.dtype)
-            gpu.launch(_softmax, (len(scores),), scores, weights, keys, k.shape[1], scale, BLOCK=4096, num_warps=8)
+            gpu.launch(
+                _softmax, (len(scores),), scores, weights, keys, k.shape[1], scale, BLOCK=4096, num_warps=8
+            )
             torch.mm(weights, v[b], out=out)
             del scores, weights
     return y

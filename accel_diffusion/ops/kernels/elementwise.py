@@ -4,11 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import packing
 from .gpu import Gpu, await_inputs
-from .matmul import gelu
+from .tiling import GATE_RUN, gelu
 
-GATE_RUN = tl.constexpr(packing.GATE_RUN)
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(64)
 
 

@@ -39,17 +39,26 @@ class Gpu:
     def overlaps_launches(self) -> bool:
         return self.capability >= 90 and not INTERPRETED
 
+    @property
+    def runs_gluon(self) -> bool:
+        """Gluon is experimental: its kernel is used only with the releases that it is known to suit."""
+        return self.capability == 90 and not INTERPRETED and triton.__version__.startswith("3.6.")
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         kernel[grid](*args, OVERLAP=self.overlaps_launches, launch_pdl=self.overlaps_launches, **constants)
 
 
-def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+def aligned_strides(tensor: Tensor) -> list[int]:
     # PyTorch leaves the stride of a dimension of size 1 arbitrary; the hardware wants each aligned.
     strides = list(tensor.stride())
     for axis in reversed(range(tensor.ndim - 1)):
         if tensor.shape[axis] == 1:
             strides[axis] = strides[axis + 1] * tensor.shape[axis + 1]
-    return TensorDescriptor(tensor, list(tensor.shape), strides, block)
+    return strides
+
+
+def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(tensor, list(tensor.shape), aligned_strides(tensor), block)
 
 
 @triton.jit

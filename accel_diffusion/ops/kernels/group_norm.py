@@ -61,7 +61,10 @@ def _combine(
         origin += tl.load(Shift + b * shift_stride + channel, inside, 0.0).to(tl.float32)
     for start in range(0, runs, 2048 // GROUP):
         part = start + tl.arange(0, 2048 // GROUP)[:, None]
-        place, present = Sums + (b * runs + part) * 3 * channels + channel[None, :], inside[None, :] & (part < runs)
+        place, present = (
+            Sums + (b * runs + part) * 3 * channels + channel[None, :],
+            inside[None, :] & (part < runs),
+        )
         total += tl.load(place, present, 0.0)
         squares += tl.load(place + channels, present, 0.0)
         if Reach is not None:

@@ -1,0 +1,247 @@
+"""The matrix product on Hopper, in Gluon: one warp fetches, and a group of four warps multiplies each patch.
+
+The fetcher runs ahead through a ring of shared-memory stages, across tiles, so the next tile is waiting when
+a group has stored the last. Gluon has no interpreter: only a GPU can check this file's values.
+"""
+
+from typing import Any
+
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.runtime.jit import mangle_type
+
+from .gpu import aligned_strides, await_inputs
+from .tiling import apply_gates, load_scales, locate, split_tile
+
+PATCHES = gl.constexpr(2)
+
+
+def describe(tensor: Tensor, block: list[int]) -> Any:
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.dtype(mangle_type(tensor).removeprefix("*")))
+    return TensorDescriptor(tensor, list(tensor.shape), aligned_strides(tensor), block, layout)
+
+
+@gluon.jit
+def _buffers(descriptor, count: gl.constexpr):
+    return gl.allocate_shared_memory(descriptor.dtype, [count] + descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
+def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(barriers.index(i), count=arrivals)
+    return barriers
+
+
+@gluon.jit
+def _as_matrix(patch):
+    return patch.reshape([patch.shape[1] * patch.shape[2], patch.shape[3]])
+
+
+@gluon.jit
+def _next(stage, phase, stages: gl.constexpr):
+    return gl.where(stage == stages - 1, 0, stage + 1), phase ^ (stage == stages - 1).to(gl.int32)
+
+
+@gluon.jit
+def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
+    xs, ws, filled, drained = ring
+    _, height, width, channels, _, top, left, down, across, steps = sizes
+    wide: gl.constexpr = Weights[0].block_shape[0]
+    outputs: gl.constexpr = wide + Weights[len(Weights) - 1].block_shape[0] * (len(Weights) - 1)
+    nbytes: gl.constexpr = PATCHES * X.block_type.nbytes + Weights[0].block_type.nbytes // wide * outputs
+    stage, phase = 0, 1
+    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        m, n = split_tile(tile, down, across)
+        corners = ()
+        for p in gl.static_range(PATCHES):
+            corners += (locate(m * PATCHES + p, height, width, X.block_shape[1], X.block_shape[2]),)
+        await_inputs(OVERLAP)  # the other warps touch memory only after these loads have arrived
+        for step in range(steps):
+            tap, c = step % (SIDE * SIDE), step // (SIDE * SIDE) * X.block_shape[3]
+            full = filled.index(stage)
+            mbarrier.wait(drained.index(stage), phase)
+            mbarrier.expect(full, nbytes)
+            for part in gl.static_range(len(Weights)):
+                place = [n * outputs + part * wide, tap * channels + c]
+                tma.async_copy_global_to_shared(Weights[part], place, full, ws[part].index(stage))
+            for p in gl.static_range(PATCHES):
+                b, i, j = corners[p]
+                corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
+                tma.async_copy_global_to_shared(X, corner, full, xs.index(stage * PATCHES + p))
+            stage, phase = _next(stage, phase, filled.shape[0])
+
+
+@gluon.constexpr_function
+def _accumulator(width, dtype):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def _settle(totals, running: gl.constexpr):
+    if len(totals) == 1:
+        return (hopper.warpgroup_mma_wait(running, deps=totals),)
+    else:
+        return hopper.warpgroup_mma_wait(running, deps=totals)
+
+
+@gluon.jit
+def _issue(ring, stage, phase, totals, add, p, RS: gl.constexpr):
+    """Start one stage's products, and wait for those of the stage before."""
+    xs, ws, filled, _ = ring
+    mbarrier.wait(filled.index(stage), phase)
+    x, started = _as_matrix(xs.index(stage * PATCHES + p)), ()
+    if RS:
+        x = x.load(gl.DotOperandLayout(0, totals[0].type.layout, 32 // xs.dtype.primitive_bitwidth))
+    for part in gl.static_range(len(ws)):
+        w, a = ws[part].index(stage).permute((1, 0)), x
+        if RS:
+            a = gl.convert_layout(
+                x,
+                gl.DotOperandLayout(0, totals[part].type.layout, 32 // xs.dtype.primitive_bitwidth),
+                assert_trivial=True,
+            )
+        started += (hopper.warpgroup_mma(a, w, totals[part], use_acc=add, is_async=True),)
+    return _settle(started, 0 if RS else len(ws))
+
+
+@gluon.jit
+def _release(drained, stage):
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(drained.index(stage))
+
+
+@gluon.jit
+def _per_channel(Values, first, outputs, width: gl.constexpr, absent: gl.constexpr):
+    channel = first + gl.arange(0, width, gl.BlockedLayout([2], [32], [4], [0]))
+    if Values is None:
+        return gl.full([width], absent, gl.float32, channel.type.layout)
+    else:
+        return gl.load(Values + channel, channel < outputs, 0.0)
+
+
+@gluon.jit
+def _spread(values, like, axis: gl.constexpr):
+    return gl.convert_layout(values, gl.SliceLayout(axis, like.type.layout)).to(gl.float32).expand_dims(axis)
+
+
+@gluon.jit
+def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, RS: gl.constexpr):
+    Ys, Residuals, ring, staging, arrived, sizes = work
+    xs, ws, filled, drained = ring
+    batch, height, width, _, outputs, _, _, down, across, steps = sizes
+    parts: gl.constexpr = len(ws)
+    pixels: gl.constexpr = xs.shape[2] * xs.shape[3]
+    wide: gl.constexpr = ws[0].shape[1]
+    span: gl.constexpr = wide + ws[parts - 1].shape[1] * (parts - 1)
+    fold: gl.constexpr = wide // Ys[0].block_shape[3]  # 2 for GEGLU
+    stage, phase, residual_phase = 0, 0, 0
+    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        totals = ()
+        for part in gl.static_range(parts):
+            totals += (
+                gl.full(
+                    [pixels, ws[part].shape[1]], 0, gl.float32, _accumulator(ws[part].shape[1], xs.dtype)
+                ),
+            )
+        totals = _issue(ring, stage, phase, totals, False, p, RS)
+
+        # Ask now for all that the end of the tile needs, while the first products run.
+        m, n = split_tile(tile, down, across)
+        b, i, j = locate(m * PATCHES + p, height, width, xs.shape[2], xs.shape[3])
+        tma.store_wait(0)
+        if len(Residuals) > 0:
+            mbarrier.expect(arrived.index(p), Ys[0].block_type.nbytes // wide * span)
+            for part in gl.static_range(parts):
+                corner = [b, i, j, n * span + part * wide]
+                tma.async_copy_global_to_shared(
+                    Residuals[part], corner, arrived.index(p), staging[part].index(p)
+                )
+        biases, weight_scales = (), ()
+        for part in gl.static_range(parts):
+            biases += (_per_channel(Bias, n * span + part * wide, outputs, ws[part].shape[1], 0.0),)
+            weight_scales += (
+                _per_channel(WeightScale, n * span + part * wide, outputs, ws[part].shape[1], 1.0),
+            )
+        if XScale is not None:
+            token = j + gl.arange(0, pixels, gl.SliceLayout(1, _accumulator(wide, xs.dtype)))
+            scale, shrink = load_scales(XScale, YScale, b, token, batch, width, n == 0, SIDE)
+
+        for _step in range(1, steps):
+            previous = stage
+            stage, phase = _next(stage, phase, filled.shape[0])
+            totals = _issue(ring, stage, phase, totals, True, p, RS)
+            _release(drained, previous)
+        totals = _settle(totals, 0)
+        _release(drained, stage)
+        stage, phase = _next(stage, phase, filled.shape[0])
+
+        if len(Residuals) > 0:
+            mbarrier.wait(arrived.index(p), residual_phase)
+            residual_phase ^= 1
+        for part in gl.static_range(parts):
+            y, out = totals[part], _as_matrix(staging[part].index(p))
+            if XScale is not None:
+                y *= _spread(scale, y, 1) * _spread(weight_scales[part], y, 0)
+            if Bias is not None:
+                y += _spread(biases[part], y, 0)
+            if len(Residuals) > 0:
+                y += out.load(y.type.layout).to(gl.float32)
+            if fold == 2:
+                y = gl.convert_layout(
+                    apply_gates(y), _accumulator(out.shape[1], xs.dtype), assert_trivial=True
+                )
+                if XScale is not None:
+                    y *= _spread(shrink, y, 1)
+            out.store(y.to(out.dtype))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        for part in gl.static_range(parts):
+            corner = [b, i, j, (n * span + part * wide) // fold]
+            tma.async_copy_shared_to_global(Ys[part], corner, staging[part].index(p))
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _present(wide, narrow):
+    parts = ()
+    if wide is not None:
+        parts += (wide,)
+    if narrow is not None:
+        parts += (narrow,)
+    return parts
+
+
+@gluon.jit(do_not_specialize=["batch", "height", "width", "top", "left"])
+def matmul_hopper(
+    X, W, Residual, Y, WNarrow, ResidualNarrow, YNarrow, XScale, WeightScale, Bias, YScale,
+    batch, height, width, channels, outputs, top, left,
+    SIDE: gl.constexpr, STAGES: gl.constexpr, RS: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    Weights, Residuals, Ys = _present(W, WNarrow), _present(Residual, ResidualNarrow), _present(Y, YNarrow)
+    across = gl.cdiv(outputs, W.block_shape[0] + (0 if WNarrow is None else WNarrow.block_shape[0]))
+    down = gl.cdiv(batch * gl.cdiv(height, X.block_shape[1]) * gl.cdiv(width, X.block_shape[2]), PATCHES)
+    steps = SIDE * SIDE * gl.cdiv(channels, X.block_shape[3])
+    sizes = (batch, height, width, channels, outputs, top, left, down, across, steps)
+
+    ws, staging = (), ()
+    for part in gl.static_range(len(Weights)):
+        ws += (_buffers(Weights[part], STAGES),)
+        staging += (_buffers(Ys[part], PATCHES),)
+    ring = (_buffers(X, STAGES * PATCHES), ws, _barriers(STAGES, 1), _barriers(STAGES, PATCHES))
+    work = (Ys, Residuals, ring, staging, _barriers(PATCHES, 1), sizes)
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_multiply, (gl.to_tensor(0), work, XScale, WeightScale, Bias, YScale, SIDE, RS)),
+            (_multiply, (gl.to_tensor(1), work, XScale, WeightScale, Bias, YScale, SIDE, RS)),
+            (_fetch, (X, Weights, ring, sizes, SIDE, OVERLAP)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

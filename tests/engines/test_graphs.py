@@ -1,0 +1,79 @@
+"""Graph capture and the slab, on a real GPU."""
+
+import pytest
+import torch
+
+from accel_diffusion.engines.graphs import GraphCache
+from accel_diffusion.engines.slab import Slab
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+def doubler(slab, scratch_mib=1, capacity=8):
+    def bind(feeds):
+        def launch():
+            scratch = torch.full((scratch_mib * MIB,), 2, dtype=torch.uint8, device="cuda")
+            return {"y": feeds["x"] * scratch[-1]}
+
+        return launch
+
+    return GraphCache(bind, slab, capacity)
+
+
+def test_results_outlive_later_calls():
+    graphs, x = doubler(Slab()), torch.arange(4.0, device="cuda")
+    first, second = graphs({"x": x})["y"], graphs({"x": x + 1})["y"]
+    assert first.tolist() == [0, 2, 4, 6]
+    assert second.tolist() == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_feed_changed_in_place_is_copied_again(inference):
+    graphs = doubler(Slab())
+    with torch.inference_mode(inference):
+        x = torch.ones(2, device="cuda")
+        graphs({"x": x})
+        x[0] = 5
+        assert graphs({"x": x})["y"].tolist() == [10, 2]
+    assert graphs({"x": torch.zeros(2, device="cuda")})["y"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("capacity", [1, 2])
+def test_the_least_recently_used_graph_goes(capacity):
+    graphs = doubler(Slab(), capacity=capacity)
+    for size in (1, 2, 1, 3, 2, 4, 1):
+        assert graphs({"x": torch.ones(size, device="cuda")})["y"].tolist() == [2] * size
+    assert len(graphs) == capacity
+
+
+def test_scratch_is_the_largest_need_and_not_the_sum():
+    slab, x = Slab(), torch.ones(1, device="cuda")
+    slab.reserve(300 * MIB)
+    engines = [doubler(slab, mib) for mib in (100, 200, 300)]
+    assert [graphs({"x": x})["y"].item() for graphs in engines] == [2, 2, 2]
+    assert 300 * MIB <= slab.nbytes <= 304 * MIB
+
+
+def test_a_slab_that_grows_gives_its_old_block_back():
+    torch.cuda.empty_cache()
+    slab, x, before = Slab(), torch.ones(1, device="cuda"), torch.cuda.memory_reserved()
+    graphs = doubler(slab, 100)
+    for mib in (100, 200, 400):
+        slab.reserve(mib * MIB)
+        assert graphs({"x": x})["y"].item() == 2
+        assert torch.cuda.memory_reserved() - before <= (mib + 24) * MIB
+    slab.release()
+    assert torch.cuda.memory_reserved() - before <= 24 * MIB
+
+
+def test_running_out_of_memory_leaves_the_slab_usable():
+    slab, x = Slab(), torch.ones(1, device="cuda")
+    graphs = doubler(slab)
+    graphs({"x": x})
+    with pytest.raises(torch.OutOfMemoryError):
+        doubler(slab, 1 << 20)({"x": x})
+    assert graphs({"x": x})["y"].item() == 2
+    with pytest.raises(torch.OutOfMemoryError):
+        slab.reserve(1 << 40)
+    assert graphs({"x": x})["y"].item() == 2

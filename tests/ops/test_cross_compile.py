@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from accel_diffusion.ops import kernels
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
+
+
+def test_every_kernel_compiles_and_fits_on_every_architecture():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.cross_compile", *map(str, SHARED_KIB)]
+    done = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    rows = [(int(arch), name, int(shared)) for arch, name, shared in map(str.split, done.stdout.splitlines())]
+    assert {arch for arch, _, _ in rows} == SHARED_KIB.keys()
+    assert [row for row in rows if row[2] > SHARED_KIB[row[0]] << 10] == []
+
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    launched = sources.count("    await_inputs(OVERLAP)")  # once in each kernel
+    assert len({name for _, name, _ in rows}) >= launched - 1  # the Gluon kernel needs its own Triton release
