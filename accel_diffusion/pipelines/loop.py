@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from .denoiser import Denoiser
@@ -18,9 +17,9 @@ def denoise(denoiser: Denoiser, schedule: Schedule, start: Start, after_step: Af
         noise = denoiser(schedule.scale(latents, timestep), step)
         latents = schedule.step(noise, timestep, latents)
         if start.kept:  # inpainting: outside the mask, put back the picture with the next step's noise
-            clean, drawn = start.kept
+            (clean, drawn), mask = start.kept, denoiser.tensors["mask"][: len(latents)]
             outside = schedule.add_noise(clean, drawn, step + 1) if step + 1 < len(schedule) else clean
-            latents = torch.lerp(outside, latents, denoiser.tensors["mask"][: len(latents)])
+            latents = outside * (1 - mask) + latents * mask
         latents, stop = after_step(step, timestep, latents)
         if stop:
             break

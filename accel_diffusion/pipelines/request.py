@@ -178,9 +178,8 @@ class Request:
             _pair(given, *item) for item in zip(SIZES, (size, (0, 0), size), strict=True)
         )
         # diffusers crops the negative prompt like the prompt, unless it has conditioning of its own.
-        own = refiner or (
-            self.workflow == "txt2img" and given.negative_original_size and given.negative_target_size
-        )
+        both = given.negative_original_size is not None and given.negative_target_size is not None
+        own = refiner or (both and self.workflow == "txt2img")
         fallbacks = original, (0, 0) if own else corner, target
         negative = [_pair(given, *item) for item in zip(NEGATIVE_SIZES, fallbacks, strict=True)]
         rows = [[*negative[0], *negative[1], *negative[2]], [*original, *corner, *target]]
@@ -286,7 +285,7 @@ def _pair(given: Arguments, name: str, fallback: Sequence[float]) -> list[float]
 
 
 def _lora_scale(options: Any) -> float | None:
-    if options is None or options == {}:
+    if options is None or (isinstance(options, Mapping) and not options):
         return None
     if not isinstance(options, Mapping) or set(options) != {"scale"}:
         raise InputError(f"Of cross_attention_kwargs only 'scale' is implemented, not {options!r}.")

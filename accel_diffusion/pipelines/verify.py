@@ -1,0 +1,190 @@
+"""The same prompts and seeds through diffusers and through us: how alike the images, and how much sooner."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image, ImageChops, ImageDraw
+from scipy.ndimage import gaussian_filter
+
+from ..errors import InputError
+from ..weights.checkpoint import TOKENIZERS, Checkpoint
+from ..weights.component import Component
+from ..weights.folders import model_class
+from . import load_pipeline
+from .arguments import NEGATIVE_SIZES, PROMPTS, SIZES
+
+DEFAULT_PROMPTS = (
+    "a lighthouse on a cliff at dusk",
+    "a portrait of an old fisherman, soft light",
+    "a busy street market in the rain",
+    "a red circle on a blue background",
+)
+MAX_PROMPTS = 64
+COMPARABLE = {*PROMPTS[1:], *SIZES, *NEGATIVE_SIZES, "width", "height", "num_inference_steps", "clip_skip"}
+COMPARABLE |= {"guidance_scale", "guidance_rescale", "sampler", "step_cache"}
+CAPTION = 18  # pixels
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str
+    seed: int
+    psnr: float  # decibels; infinite for equal images
+    ssim: float
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: list[Row]
+    ours_seconds: float  # the median for an image, after one to warm up
+    diffusers_seconds: float
+
+    @property
+    def psnr(self) -> float:
+        return mean_psnr([row.psnr for row in self.rows])
+
+    @property
+    def ssim(self) -> float:
+        return statistics.fmean(row.ssim for row in self.rows)
+
+    @property
+    def speedup(self) -> float:
+        return self.diffusers_seconds / self.ours_seconds
+
+
+def verify(
+    model: Any,
+    prompts: Sequence[str] | None = None,
+    seed: int = 0,
+    sheet: Path | None = None,
+    load_options: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> Report:
+    """Text-to-image, prompt N with `seed + N`. diffusers runs eagerly, with our device and type."""
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts or DEFAULT_PROMPTS)
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    for name in arguments.keys() - COMPARABLE:
+        raise InputError(f"verify cannot compare {name} with diffusers. Leave it out.")
+    if len(prompts) > MAX_PROMPTS:
+        raise InputError(f"verify takes at most {MAX_PROMPTS} prompts, not {len(prompts)}.")
+    if sheet:
+        _check_sheet(sheet)
+
+    with load_pipeline(model, **load_options or {}) as pipe:  # closed first: the two need not fit together
+        scheduler = pipe.check(prompts, **arguments).schedule.scheduler
+        texts = [*prompts, *(arguments.get(name, "") for name in PROMPTS[1:])]
+        if any(pipe.prompt_encoder.count_chunks(text) > 1 for text in texts):
+            raise InputError(
+                "diffusers cuts prompts at 77 tokens, so the images would differ. Use shorter ones."
+            )
+        ours, ours_seconds = _draw(pipe, prompts, seed, arguments)
+    reference = to_diffusers(pipe.checkpoint, scheduler, pipe.device, pipe.dtype)
+    common = {name: value for name, value in arguments.items() if name not in ("sampler", "step_cache")}
+    theirs, their_seconds = _draw(reference, prompts, seed, common)
+
+    pairs = list(zip(theirs, ours, strict=True))
+    rows = [Row(prompts[i], seed + i, psnr(*pair), ssim(*pair)) for i, pair in enumerate(pairs)]
+    if sheet:
+        _sheet(rows, pairs).save(sheet)
+    return Report(rows, ours_seconds, their_seconds)
+
+
+def to_diffusers(checkpoint: Checkpoint, scheduler: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """diffusers' own models and pipeline, filled with the checkpoint's parameters."""
+    parts = {kind: _module(kind, part, device, dtype) for kind, part in checkpoint.components.items()}
+    parts |= {TOKENIZERS[name]: tokenizer for name, tokenizer in checkpoint.tokenizers.items()}
+    parts["scheduler"] = scheduler
+    if checkpoint.family == "sd":
+        extras = {"safety_checker": None, "feature_extractor": None} | checkpoint.extras
+        pipe = diffusers.StableDiffusionPipeline(**parts, **extras, requires_safety_checker=False)
+    else:
+        zeros = checkpoint.config["force_zeros_for_empty_prompt"]
+        pipe = diffusers.StableDiffusionXLPipeline(
+            **parts, force_zeros_for_empty_prompt=zeros, add_watermarker=False
+        )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe.to(device, dtype, silence_dtype_warnings=True)
+
+
+def psnr(first: Image.Image, second: Image.Image) -> float:
+    error = np.square(np.asarray(first, float) - np.asarray(second, float)).mean()
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def mean_psnr(values: Sequence[float]) -> float:
+    """Of the mean squared error, so that one equal pair does not make it infinite."""
+    error = statistics.fmean(10 ** (-value / 10) for value in values)
+    return -10 * math.log10(error) if error else math.inf
+
+
+def ssim(first: Image.Image, second: Image.Image) -> float:
+    """Structural similarity, with the usual 11x11 Gaussian window, averaged over the colour channels."""
+
+    def local(values: np.ndarray) -> np.ndarray:
+        means = gaussian_filter(values, 1.5, radius=5, axes=(0, 1))
+        return means[5:-5, 5:-5] if min(values.shape[:2]) > 10 else means
+
+    x, y = np.asarray(first, float) / 255, np.asarray(second, float) / 255
+    mean_x, mean_y = local(x), local(y)
+    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
+    structure = (2 * (local(x * y) - product) + 0.03**2) / (local(x * x + y * y) - squares + 0.03**2)
+    return float((brightness * structure).mean())
+
+
+def _draw(
+    pipe: Callable[..., Any], prompts: list[str], seed: int, arguments: dict[str, Any]
+) -> tuple[list[Image.Image], float]:
+    images, seconds = [], []
+    for i in [0, *range(len(prompts))]:
+        began = time.perf_counter()
+        images += pipe(prompts[i], generator=torch.Generator().manual_seed(seed + i), **arguments).images
+        seconds.append(time.perf_counter() - began)
+    return images[1:], statistics.median(seconds[1:])
+
+
+def _module(kind: str, component: Component, device: torch.device, dtype: torch.dtype) -> Any:
+    model = model_class(kind, component.config["_class_name"])
+    tensors = {name: tensor.to(device, dtype, copy=True) for name, tensor in component.parameters.items()}
+    with torch.device("meta"):
+        text = kind.startswith("text")
+        module = (
+            model(transformers.CLIPTextConfig(**component.config))
+            if text
+            else model.from_config(component.config)
+        )
+    names = {name.removeprefix("text_model."): name for name in module.state_dict()}
+    module.load_state_dict({name: tensors[short] for short, name in names.items()}, assign=True)
+    for part in module.modules():
+        if hasattr(part, "position_ids"):  # a buffer that checkpoints do not hold
+            part.position_ids = torch.arange(part.position_ids.shape[-1], device=device)[None]
+    return module.eval()
+
+
+def _check_sheet(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".webp", ".jpg", ".jpeg"):
+        raise InputError(f"The sheet {path} must be a PNG, WebP or JPEG file. Name it like verify.png.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}. Choose a file in a folder that exists and is writable.")
+
+
+def _sheet(rows: list[Row], pairs: list[tuple[Image.Image, Image.Image]]) -> Image.Image:
+    width, height = pairs[0][0].size
+    sheet = Image.new("RGB", (3 * width, len(rows) * (height + CAPTION)), "white")
+    for i, (row, pair) in enumerate(zip(rows, pairs, strict=True)):
+        top, difference = i * (height + CAPTION), ImageChops.difference(*pair).point(lambda value: 4 * value)
+        captions = f"diffusers, seed {row.seed}", f"ours, {row.psnr:.1f} dB", "difference x 4"
+        for column, (image, caption) in enumerate(zip((*pair, difference), captions, strict=True)):
+            ImageDraw.Draw(sheet).text((column * width + 3, top + 3), caption, fill="black")
+            sheet.paste(image, (column * width, top + CAPTION))
+    return sheet

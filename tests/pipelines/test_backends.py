@@ -1,0 +1,65 @@
+"""The workflows' own graphs on the other backends, against the torch backend."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import workflow_models as models
+from benchmarks.random_models import TINY
+from tests.pipelines.parity import accelerate, mask, picture, run, tiny
+
+SMALL = {"width": 24, "height": 16, "num_inference_steps": 3}
+
+
+def everything(**options):
+    """Inpainting with a ControlNet, an IP-Adapter and step caching, through a tiny VAE."""
+    vae = models.random_tiny_vae(tiny(), width=16)
+    vae.decoder.layers[-1].bias += 0.5
+    controlnet = models.random_controlnet(tiny(), TINY["unet"])
+    pipe = accelerate(models.for_task(tiny(), vae=vae), controlnet=controlnet, step_cache=3, **options)
+    encoder = models.random_image_encoder(tiny())["image_encoder"]
+    pipe.load_ip_adapter(models.random_ip_adapter(tiny().unet), image_encoder=encoder)
+    pictures = {"image": picture(), "mask_image": mask(), "control_image": picture(seed=1), "strength": 1.0}
+    return pipe, pictures | {"ip_adapter_image": picture(seed=2)}
+
+
+def sd_15(**options):
+    return accelerate(models.random_sd_pipeline(), **options), {}
+
+
+def refined(**options):
+    pipe = accelerate(tiny(), **options)
+    return pipe, {"refiner": pipe.load_refiner(models.random_refiner(tiny())), "denoising_end": 0.5}
+
+
+def draw(workflow, **options):
+    pipe, arguments = workflow(**options)
+    noise = torch.randn(1, 4, 2, 3, generator=torch.Generator().manual_seed(0))
+    with pipe:
+        first, second = (run(pipe, **SMALL | arguments, latents=noise) for _ in range(2))
+    assert np.array_equal(first, second)
+    return first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workflow", [everything, sd_15, refined])
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_on_the_cpu(backend, workflow):
+    if backend == "triton" and torch.cuda.is_available():
+        pytest.skip("the kernels are compiled here, not interpreted")
+    assert np.abs(draw(workflow, backend=backend) - draw(workflow)).max() <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workflow", [everything, sd_15, refined])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_in_cuda_graphs(backend, workflow):
+    assert np.abs(draw(workflow, backend=backend, device="cuda") - draw(workflow)).max() <= 2
+
+
+@pytest.mark.gpu
+def test_in_fp8():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    lossy = draw(everything, backend="triton", device="cuda", precision="fp8")
+    assert np.abs(lossy - draw(everything)).mean() < 3
