@@ -43,8 +43,9 @@ class Chunker:
             raise InputError(f"A prompt has {len(prompt)} characters. Shorten it to {MAX_CHARACTERS}.")
         if not prompt.isascii() and re.search("[\ud800-\udfff]", prompt):
             raise InputError("A prompt is not valid Unicode. Check the encoding of its source.")
-        self.backend.no_truncation()
-        self.backend.no_padding()
+        if self.backend.truncation or self.backend.padding:  # left behind by a call of the wrapper
+            self.backend.no_truncation()
+            self.backend.no_padding()
         chunks = []
         for runs in parse_emphasis(prompt) if emphasis else [[(prompt, 1.0)]]:
             tokens = [token for text, weight in runs for token in self._tokenize(text, weight)]

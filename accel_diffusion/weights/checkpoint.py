@@ -31,6 +31,7 @@ class Checkpoint:
     config: dict[str, Any]  # model_index.json's values
     scheduler_overrides: dict[str, Any] = field(default_factory=dict)  # already in `scheduler.config`
     extras: dict[str, Any] = field(default_factory=dict)  # the library's safety checker and feature extractor
+    embeddings: dict[str, dict[str, Any]] = field(default_factory=dict)  # those of baked-in LoRAs
 
     def __post_init__(self) -> None:
         encoders = ENCODERS[self.family]

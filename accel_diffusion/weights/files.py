@@ -16,6 +16,7 @@ from ..errors import ModelError
 
 SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 MAX_NESTING = 4
+Contents = tuple[dict[str, Tensor], dict[str, str]]  # tensors, and the header's texts
 
 
 class _Inert:
@@ -47,14 +48,14 @@ class Stamp:
             raise ModelError(f"{self.path} was overwritten after it was loaded. Load the model again.")
 
 
-def read_tensors(path: Path | str) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_tensors(path: Path | str) -> Contents:
     """A safetensors or PyTorch file's tensors, memory-mapped where the format allows, and its header."""
     path = Path(path)
     try:
         with path.open("rb") as file:
             start = file.read(1024)
         if start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80")):
-            return _read_pickle(path, zipped=start.startswith(b"PK")), {}
+            return _read_pickle(path, zipped=start.startswith(b"PK"))
         with safetensors.safe_open(path, "pt") as opened:
             names = opened.keys()
             return {name: opened.get_tensor(name) for name in names}, opened.metadata() or {}
@@ -64,18 +65,24 @@ def read_tensors(path: Path | str) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise ModelError(f"{path} {_identify(start, error)}") from error
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "", depth: int = MAX_NESTING) -> dict[str, Tensor]:
+def contents_of(tree: Mapping[Any, Any]) -> Contents:
+    """What `read_tensors` gives for a file that holds this dictionary."""
+    tensors = _flatten(tree["state_dict"] if isinstance(tree.get("state_dict"), Mapping) else tree)
+    return tensors, {key: value for key, value in tree.items() if isinstance(value, str)}
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str = "", depth: int = MAX_NESTING) -> dict[str, Tensor]:
     """The tensors in nested dictionaries, under dotted names."""
     tensors = {}
     for key, value in tree.items():
         if isinstance(value, Tensor):
             tensors[f"{prefix}{key}"] = value.detach()
         elif isinstance(value, Mapping) and depth:
-            tensors |= flatten(value, f"{prefix}{key}.", depth - 1)
+            tensors |= _flatten(value, f"{prefix}{key}.", depth - 1)
     return tensors
 
 
-def _read_pickle(path: Path, zipped: bool) -> dict[str, Tensor]:
+def _read_pickle(path: Path, zipped: bool) -> Contents:
     if zipped and not zipfile.is_zipfile(path):
         raise ModelError(f"{path} is cut off: the download did not finish. Download it again.")
     try:
@@ -87,7 +94,7 @@ def _read_pickle(path: Path, zipped: bool) -> dict[str, Tensor]:
         raise ModelError(f"{path} {cause}. Download its .safetensors version.") from error
     if not isinstance(tree, Mapping):
         raise ModelError(f"{path} holds no named tensors. Give a model file.")
-    return flatten(tree["state_dict"] if isinstance(tree.get("state_dict"), Mapping) else tree)
+    return contents_of(tree)
 
 
 def _identify(start: bytes, error: Exception) -> str:

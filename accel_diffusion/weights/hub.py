@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import httpx
 import huggingface_hub
@@ -18,6 +20,7 @@ Source = str | os.PathLike[str]
 DEMO = Path(__file__).parent.parent / "demo"
 ACCESS = ("cache_dir", "token", "local_files_only", "force_download")  # these suit any repository
 OPTIONS = (*ACCESS, "revision", "subfolder", "variant", "use_safetensors")
+_LINK = re.compile(r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+)(?:\?.*)?")
 
 
 def check_options(hub: dict[str, Any]) -> None:
@@ -123,10 +126,13 @@ class Repository:
             raise ModelError(f"Could not download {self.name}: {error}") from error
 
 
-def local_file(source: Any) -> Path | None:
-    """`source` as a path, if it names a file."""
+def as_file(source: Any, **hub: Any) -> Path | None:
+    """The file that `source` names, if it does: by a path, or by a link to the Hub."""
     if not isinstance(source, str | os.PathLike) or source == "demo":
         return None
+    if isinstance(source, str) and (link := _LINK.fullmatch(source)):
+        repository, revision, name = map(unquote, link.groups())
+        return Repository(repository, **{"revision": revision} | hub).get(name)
     path = Path(source).expanduser()
     return path if os.path.isfile(path) else None  # noqa: PTH113 (this one takes any text)
 
@@ -134,7 +140,7 @@ def local_file(source: Any) -> Path | None:
 def fetch_file(source: Source, weight_name: str | None = None, **hub: Any) -> Path:
     """A tensor file: `source` itself, or the named (or only) one in a folder or a Hub repository."""
     check_options(hub)
-    if path := local_file(source):
+    if path := as_file(source, **hub):
         if weight_name not in (None, path.name):
             raise InputError(f"{path} is a file. Leave out weight_name, or give its folder.")
         return path

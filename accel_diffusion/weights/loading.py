@@ -1,6 +1,7 @@
 """From whatever names a model (a Hub id, a folder, a file, "demo") to a `Checkpoint`."""
 
-from typing import Any
+import inspect
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -8,7 +9,10 @@ from ..errors import InputError, ModelError
 from . import folders
 from .checkpoint import COMPONENTS, ENCODERS, TOKENIZERS, Checkpoint, check_pipeline, family_of
 from .component import Component
-from .hub import ACCESS, Repository, Source, check_options, read_json
+from .hub import ACCESS, Repository, Source, as_file, check_options, read_json
+
+if TYPE_CHECKING:
+    from .single_file import SingleFile
 
 PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 
@@ -36,37 +40,76 @@ def load_checkpoint(
         raise InputError("safety_checker must be None, to leave it out. For your own, use from_pipe.")
     access = {key: hub[key] for key in ACCESS if key in hub}
     parts = {"unet": unet, "vae": vae, "text_encoder": text_encoder, "text_encoder_2": text_encoder_2}
-    given = {kind: load_component(part, kind, **access) for kind, part in parts.items() if part is not None}
+    given = {kind: _open(part, kind, access) for kind, part in parts.items() if part is not None}
 
-    checkpoint = _from_folder(Repository(source, **hub), given, scheduler, bool(safety_checker))
+    file = _open_file(source, hub)
+    if file:
+        checkpoint = file.checkpoint(given, scheduler)
+    else:
+        checkpoint = _from_folder(Repository(source, **hub), given, scheduler, bool(safety_checker))
     if unused := given.keys() - {"unet", "vae", *ENCODERS[checkpoint.family]}:
         raise InputError(f"{checkpoint.name} has no use for {min(unused)}. Leave it out.")
 
+    marked = given["unet"] if not isinstance(given.get("unet"), Component | None) else file
+    overrides = marked.markers() if marked else {}
     if prediction_type:
-        checkpoint.scheduler_overrides["prediction_type"] = prediction_type
-    changes = dict(checkpoint.scheduler_overrides)
-    if checkpoint.family == "sd":  # diffusers corrects these in early configs
-        fixes = {"steps_offset": 1, "clip_sample": False}
-        changes |= {k: v for k, v in fixes.items() if checkpoint.scheduler.config.get(k, v) != v}
-    if changes:
-        checkpoint.scheduler = type(checkpoint.scheduler).from_config(checkpoint.scheduler.config, **changes)
+        overrides["prediction_type"] = prediction_type
+    _override_scheduler(checkpoint, overrides)
     return checkpoint
 
 
 def load_component(source: Source | nn.Module | Component, kind: str, **hub: Any) -> Component:
-    """One model of a `kind` in `folders.CLASSES`: a module, its folder, or a pipeline that holds it."""
+    """One model of a `kind` in `folders.CLASSES`: a module, a file, its folder, or a pipeline that has it."""
+    check_options(hub)
+    opened = _open(source, kind, hub)
+    return opened if isinstance(opened, Component) else opened.component(kind)
+
+
+def _open(source: Any, kind: str, hub: dict[str, Any]) -> "Component | SingleFile":
+    """A file stays a file, because part of its config must come from the model that it joins."""
     if isinstance(source, nn.Module):
         source = Component.from_module(source)
     if isinstance(source, Component):
         folders.model_class(kind, source.config["_class_name"])
         return source
+    if file := _open_file(source, hub):
+        return file
     repository = Repository(source, **hub)
     inside = not repository.find("config.json") and repository.find(f"{kind}/config.json")
     return folders.read_component(repository, kind, kind if inside else "")
 
 
+def _open_file(source: Any, hub: dict[str, Any]) -> "SingleFile | None":
+    if not (path := as_file(source, **hub)):
+        return None
+    from .single_file import SingleFile  # diffusers' converters are slow to import
+
+    return SingleFile(path)
+
+
+def _override_scheduler(checkpoint: Checkpoint, overrides: dict[str, Any]) -> None:
+    kind, config = type(checkpoint.scheduler), checkpoint.scheduler.config
+    if overrides.get("prediction_type", "epsilon") not in PREDICTION_TYPES:
+        raise ModelError(
+            f"{checkpoint.name} is marked as predicting {overrides['prediction_type']!r:.40}, which is not "
+            "implemented. If the mark is wrong, pass prediction_type= (--prediction-type)."
+        )
+    if "rescale_betas_zero_snr" in overrides.keys() - inspect.signature(kind).parameters.keys():
+        raise ModelError(
+            f"{checkpoint.name} needs zero terminal SNR, which {kind.__name__} lacks. Use Euler."
+        )
+    checkpoint.scheduler_overrides = overrides
+    if checkpoint.family == "sd":  # diffusers corrects these in early configs
+        fixes = {"steps_offset": 1, "clip_sample": False}
+        overrides = overrides | {
+            key: value for key, value in fixes.items() if config.get(key, value) != value
+        }
+    if overrides:
+        checkpoint.scheduler = kind.from_config(config, **overrides)
+
+
 def _from_folder(
-    repository: Repository, given: dict[str, Component], scheduler: Any, safety_checker: bool
+    repository: Repository, given: dict[str, Any], scheduler: Any, safety_checker: bool
 ) -> Checkpoint:
     index = read_json(repository.get("model_index.json"))
     check_pipeline([str(index.get("_class_name"))], repository.name)
@@ -82,11 +125,15 @@ def _from_folder(
         for encoder, name in TOKENIZERS.items()
         if name in listed
     }
-    components = given | {
-        kind: folders.read_component(repository, kind, kind, listed[kind])
-        for kind in COMPONENTS
-        if kind in listed and kind not in given
-    }
+    components = {}
+    for kind in COMPONENTS:
+        if isinstance(given.get(kind), Component):
+            components[kind] = given[kind]
+        elif kind in given:
+            replaced = repository.find(f"{kind}/config.json")
+            components[kind] = given[kind].component(kind, read_json(replaced) if replaced else None)
+        elif kind in listed:
+            components[kind] = folders.read_component(repository, kind, kind, listed[kind])
     checkpoint = Checkpoint(repository.name, family_of(components), components, tokenizers, scheduler, index)
     if safety_checker and "safety_checker" in listed:
         checkpoint.extras = folders.read_safety_checker(repository)

@@ -1,0 +1,239 @@
+"""diffusers' LoRA and textual inversion methods. LoRAs are merged in, so a step costs the same."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+
+from ..engines.builder import EngineBuilder
+from ..engines.submodel import Submodel
+from ..errors import InputError, OutOfMemoryError
+from ..weights.checkpoint import Checkpoint
+from ..weights.embeddings import open_embedding
+from ..weights.lora import AdapterReader
+from ..weights.lora_spec import check_strength
+from ..weights.weight_map import WeightMap
+from .adapters_selection import PARTS, Selection
+from .prompts import PromptEncoder
+
+
+class AdapterMixin:
+    checkpoint: Checkpoint
+    builder: EngineBuilder
+    submodels: Mapping[str, Submodel]
+    prompt_encoder: PromptEncoder
+    lock: Any
+    _check_open: Callable[[], None]
+    _selection = Selection()
+
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path_or_dict: Any,
+        adapter_name: str | None = None,
+        hotswap: bool = False,
+        *,
+        weight_name: str | None = None,
+        activate: bool = True,
+        **hub: Any,
+    ) -> str:
+        """Load a file, a folder, a Hub id or a state dict, and return the adapter's name.
+
+        hotswap: replace the adapter of that name.
+        activate: use it, alone and at weight 1, as diffusers does. If False, no weight changes yet.
+        """
+        with self.lock:
+            now = self._selection
+            name = adapter_name or next(n for i in count() if (n := f"default_{i}") not in now.loaded)
+            if hotswap:
+                now.weigh({name: 1.0})
+            elif not isinstance(name, str) or name in now.loaded:
+                raise InputError(f"adapter_name {name!r} is taken or is no string. Choose another.")
+            adapter = self._read_adapter(pretrained_model_name_or_path_or_dict, weight_name, **hub)
+            new = replace(now, loaded=now.loaded | {name: adapter})
+            if hotswap and name in now.active:
+                self._select(replace(new, active=now.active | new.weigh({name: now.active[name].weight})))
+            elif activate and not hotswap:
+                self._select(replace(new, active=new.weigh({name: 1.0})))
+            else:
+                self._selection = new
+            return name
+
+    def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
+        """Use exactly these. A weight is a number or diffusers' dictionary by component and block."""
+        names = _listed(adapter_names)
+        many = isinstance(adapter_weights, list | tuple)
+        weights = adapter_weights if many else [adapter_weights] * len(names)
+        if len(weights) != len(names) or len(set(names)) != len(names):
+            raise InputError(f"Give each of {names} once, with one weight each, not {weights}.")
+        with self.lock:
+            active = self._selection.weigh(dict(zip(names, weights, strict=True)))
+            self._select(replace(self._selection, active=active))
+
+    def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
+        with self.lock:
+            now = self._selection
+            gone = [now.find(name) for name in _listed(adapter_names)]
+            loaded = {name: adapter for name, adapter in now.loaded.items() if adapter not in gone}
+            self._select(
+                replace(now, loaded=loaded, active={k: v for k, v in now.active.items() if k in loaded})
+            )
+
+    def unload_lora_weights(self) -> None:
+        """Forget every LoRA, and free what they took. The effect of fused ones stays, as in diffusers."""
+        with self.lock:
+            now = self._selection
+            self._select(replace(now, loaded={}, active={}, enabled=True))
+            for weights in self._weight_maps().values():
+                weights.drop_pristine()
+
+    def disable_lora(self) -> None:
+        with self.lock:
+            self._select(replace(self._selection, enabled=False))
+
+    def enable_lora(self) -> None:
+        with self.lock:
+            self._select(replace(self._selection, enabled=True))
+
+    def fuse_lora(
+        self,
+        components: Sequence[str] = PARTS,
+        lora_scale: float = 1.0,
+        safe_fusing: bool = True,
+        adapter_names: Sequence[str] | None = None,
+    ) -> None:
+        """Make the active (or the named) LoRAs part of the model. It gains no speed, and is always safe."""
+        if set(components) != set(PARTS):
+            raise InputError("Fusing only some components is not implemented. Give the others weight 0.")
+        with self.lock:
+            now, factor = self._selection, check_strength(lora_scale)
+            names = now.active if adapter_names is None else _listed(adapter_names)
+            names = [name for name in names if not now.is_fused(now.find(name))]
+            chosen = now.weigh(dict.fromkeys(names, 1.0)) | {
+                k: v for k, v in now.active.items() if k in names
+            }
+            self._select(replace(now, fused=(*now.fused, *(one.times(factor) for one in chosen.values()))))
+
+    def unfuse_lora(self) -> None:
+        with self.lock:
+            self._select(replace(self._selection, fused=()))
+
+    def get_active_adapters(self) -> list[str]:
+        return list(self._selection.active)
+
+    def get_list_adapters(self) -> dict[str, list[str]]:
+        loaded = self._selection.loaded
+        lists = {part: [name for name in loaded if part in loaded[name].changes] for part in PARTS}
+        return {part: names for part, names in lists.items() if names}
+
+    def load_textual_inversion(
+        self,
+        pretrained_model_name_or_path: Any,
+        token: str | Sequence[str] | None = None,
+        *,
+        text_encoder: str | None = None,
+        weight_name: str | None = None,
+        **hub: Any,
+    ) -> list[str]:
+        """Load one embedding or a list of them, and return their triggers.
+
+        text_encoder: "text_encoder" or "text_encoder_2", to load vectors for that one alone.
+        """
+        sources = _listed(pretrained_model_name_or_path)
+        tokens = [None] * len(sources) if token is None else _listed(token)
+        if len(tokens) != len(sources):
+            raise InputError(f"There are {len(sources)} embeddings and {len(tokens)} tokens. Give one each.")
+        with self.lock:
+            embeddings, triggers = dict(self._selection.embeddings), []
+            for source, given in zip(sources, tokens, strict=True):
+                names, vectors = open_embedding(
+                    source, self.checkpoint, given, text_encoder, weight_name, **hub
+                )
+                free = [name for name in names if vectors.keys().isdisjoint(embeddings.get(name.lower(), ()))]
+                if names[0] not in free:
+                    raise InputError(f"The trigger {names[0]!r} is taken. Choose another with token=.")
+                embeddings |= {name.lower(): embeddings.get(name.lower(), {}) | vectors for name in free}
+                triggers += free
+            self._select(replace(self._selection, embeddings=embeddings))
+            return triggers
+
+    def unload_textual_inversion(self, tokens: str | Sequence[str] | None = None) -> None:
+        with self.lock:
+            embeddings = self._selection.embeddings
+            gone = embeddings.keys() if tokens is None else {token.lower() for token in _listed(tokens)}
+            if unknown := gone - embeddings.keys():
+                raise InputError(
+                    f"No embedding has the trigger {min(unknown)!r}. Use one of {list(embeddings)}."
+                )
+            self._select(
+                replace(self._selection, embeddings={k: v for k, v in embeddings.items() if k not in gone})
+            )
+
+    @contextmanager
+    def using_loras(
+        self, loras: Mapping[str, Any] | None = None, scale: float | None = None
+    ) -> Iterator[None]:
+        """Hold the weights at exactly `loras` (None: the active ones), times `scale`, for one request.
+
+        Nothing is undone afterwards: the next request merges what it needs, which is often the same.
+        """
+        if loras is not None and not isinstance(loras, Mapping):
+            raise InputError(f'loras must map names to weights, like {{"style": 0.8}}, not {loras!r:.80}.')
+        with self.lock:
+            self._merge(self._selection, loras, 1.0 if scale is None else check_strength(scale))
+            try:
+                yield
+            except (OutOfMemoryError, torch.OutOfMemoryError):
+                for weights in self._weight_maps().values():  # so that a second try has their room
+                    weights.drop_pristine()
+                    weights.frugal = weights.frugal or bool(self._selection.loaded)
+                raise
+
+    def release_adapters(self) -> None:
+        """Drop every adapter without touching the weights, for a pipeline that is closing."""
+        self._selection = Selection()
+        vars(self).pop("_read_adapter", None)
+
+    @cached_property
+    def _read_adapter(self) -> AdapterReader:
+        return AdapterReader(self.checkpoint, self._weight_maps())
+
+    def _weight_maps(self) -> dict[str, WeightMap]:
+        return {name: self.builder.weights(self.submodels[name]) for name in PARTS if name in self.submodels}
+
+    def _select(self, selection: Selection) -> None:
+        self._merge(selection)
+        self._selection = selection
+
+    def _merge(
+        self, selection: Selection, loras: Mapping[str, Any] | None = None, scale: float = 1.0
+    ) -> None:
+        """Bring every component to this selection, or leave them all as they were."""
+        self._check_open()
+        used, done = selection.in_use(loras, scale), []
+        try:
+            for name, weights in self._weight_maps().items():
+                before = weights.layers
+                weights.patch(
+                    [layer for one in used for layer in one.layers[name] if layer.changes and layer.strength]
+                )
+                done.append((weights, before))
+        except BaseException as error:
+            for weights, before in done:
+                weights.patch(before)
+            if isinstance(error, torch.OutOfMemoryError):
+                raise OutOfMemoryError(
+                    "The GPU has too little free memory to merge the LoRAs. Unload some."
+                ) from None
+            raise
+        bundled = {trigger: vectors for one in used for trigger, vectors in one.adapter.embeddings.items()}
+        embeddings = self.checkpoint.embeddings | bundled | selection.embeddings
+        for name, chunker in self.prompt_encoder.chunkers.items():
+            chunker.embeddings = {trigger: own[name] for trigger, own in embeddings.items() if name in own}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,77 @@
+"""Textual inversion files: a few vectors for each text encoder, which a trigger word stands for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, ModelError
+from .checkpoint import ENCODERS, Checkpoint
+from .files import contents_of, read_tensors
+from .hub import fetch_file
+
+Embedding = dict[str, Tensor]  # a text encoder's name -> [vectors, width]
+MAX_VECTORS = 1024
+ANONYMOUS = ("emb_params", "string_to_param.*", "clip_l", "clip_g")  # keys that are not a trigger
+_SLOTS = {"clip_l": "text_encoder", "clip_g": "text_encoder_2"}
+
+
+def open_embedding(
+    source: Any,
+    checkpoint: Checkpoint,
+    token: str | None,
+    only: str | None,
+    weight_name: str | None,
+    **hub: Any,
+) -> tuple[list[str], Embedding]:
+    """The triggers and vectors of a file, a folder, a Hub id, a state dict or a tensor."""
+    if only not in (None, *ENCODERS[checkpoint.family]):
+        raise InputError(f"text_encoder must be {' or '.join(map(repr, ENCODERS[checkpoint.family]))}.")
+    what, stem = "The embedding", None
+    if isinstance(source, Tensor | Mapping):
+        tensors, header = contents_of({"emb_params": source} if isinstance(source, Tensor) else source)
+    else:
+        path = fetch_file(source, weight_name, **hub)
+        what, stem, (tensors, header) = str(path), path.stem, read_tensors(path)
+    embedding = read_embedding(tensors, checkpoint, what, only)
+    # diffusers' files name their trigger. The web UIs go by the file's name, and record the one in training.
+    named = [key for key in tensors if key not in ANONYMOUS and not key.startswith("string_to_")]
+    triggers = (
+        [token] if token is not None else named or [name for name in (stem, header.get("name")) if name]
+    )
+    if not triggers or not all(isinstance(name, str) and name.strip() for name in triggers):
+        raise InputError(f"{what} needs a trigger word. Give one with token=.")
+    return list(dict.fromkeys(triggers)), embedding
+
+
+def read_embedding(
+    tensors: Mapping[str, Tensor], checkpoint: Checkpoint, what: str, only: str | None = None
+) -> Embedding:
+    """A private copy of the vectors for every text encoder of the model, or for the one named `only`."""
+    tensors = {key: value for key, value in tensors.items() if not key.startswith("string_to_token.")}
+    encoders = [only] if only else ENCODERS[checkpoint.family]
+    if tensors and tensors.keys() <= _SLOTS.keys():
+        found = {_SLOTS[key]: value for key, value in tensors.items()}
+        if "clip_g" in tensors and checkpoint.family == "sd":
+            raise ModelError(f"{what} is an embedding for SDXL. Use one made for this model's family.")
+    elif len(tensors) == 1:
+        found = {encoders[0]: next(iter(tensors.values()))}
+    else:
+        raise ModelError(f"{what} holds {len(tensors)} tensors, so it is no textual inversion. Is it a LoRA?")
+
+    embedding = {}
+    for name in encoders:
+        width = checkpoint.components[name].config["hidden_size"]
+        if name not in found:
+            raise ModelError(f"{what} has no vectors for {name}: it is not for SDXL. Use an SDXL embedding.")
+        vectors = torch.atleast_2d(found[name])
+        if vectors.shape[1:] != (width,) or not 0 < len(vectors) <= MAX_VECTORS:
+            raise ModelError(
+                f"{what} has shape {list(vectors.shape)}, but {name} takes up to {MAX_VECTORS} vectors of "
+                f"width {width}. Use an embedding made for this model's family."
+            )
+        embedding[name] = vectors.to("cpu", torch.float32, copy=True)
+        if not embedding[name].half().isfinite().all():
+            raise ModelError(f"{what} holds NaN or infinity. Its training failed: use another file.")
+    return embedding

@@ -1,0 +1,21 @@
+"""CLIP's tokenizer from the merges in this package, because single files carry none."""
+
+import gzip
+from pathlib import Path
+from typing import Any
+
+MERGES = Path(__file__).parent / "clip" / "merges.txt.gz"
+START, END = "<|startoftext|>", "<|endoftext|>"
+
+
+def clip_tokenizer(pad: str) -> Any:
+    """OpenAI's encoders were trained to see `END` as padding, and OpenCLIP's to see "!"."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import CLIPTokenizer
+
+    lines = gzip.decompress(MERGES.read_bytes()).decode().splitlines()
+    merges = [tuple(line.split(" ")) for line in lines]
+    alphabet = sorted(ByteLevel.alphabet())
+    tokens = [*alphabet, *(f"{byte}</w>" for byte in alphabet), *map("".join, merges), START, END]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    return CLIPTokenizer(vocabulary, merges, pad_token=pad, model_max_length=77)
