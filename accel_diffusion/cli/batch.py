@@ -1,0 +1,86 @@
+"""`accel-diffusion batch`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import typer
+from rich.progress import MofNCompleteColumn, Progress
+
+from ..serving.columns import MAX_COUNT
+from ..serving.model import ModelOptions
+from ..serving.settings import Settings
+from .console import console, say
+from .options import grouped
+from .scaling import MaxBatch, Ray, Replicas, check_ray
+
+LOG_SECONDS = 30
+
+
+@grouped
+def batch(
+    prompts: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="Text, CSV or JSON Lines.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The folder for the images and the manifest.")
+    ],
+    model: ModelOptions,
+    defaults: Settings,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, max=MAX_COUNT, help="Images a row.")] = 1,
+    encoding: Annotated[str, typer.Option(help="Of the file, such as cp1252 or utf-16.")] = "utf-8",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the rows and write the manifest.")
+    ] = False,
+    max_batch: MaxBatch = 1,
+    ray: Ray = None,
+    replicas: Replicas = None,
+) -> None:
+    """Make an image for each row of a file. A rerun makes only what is missing or changed."""
+    check_ray(ray, replicas)
+
+    from ..serving.job import draw_here, run_job
+    from ..serving.plan import MANIFEST
+    from ..serving.ray_job import draw_on_ray
+
+    draw = (
+        partial(draw_on_ray, ray, replicas, model, max_batch) if ray else partial(draw_here, model, max_batch)
+    )
+    with _progress() as show:
+        made, kept, failed = run_job(
+            prompts,
+            output,
+            model,
+            defaults,
+            None if dry_run else draw,
+            count=count,
+            encoding=encoding,
+            on_progress=show,
+        )
+    typer.echo(f"{made} made, {kept} kept, {failed} failed. See {output / MANIFEST}")
+    raise typer.Exit(1 if failed else 0)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    bar = Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, speed_estimate_period=600
+    )
+    task, logged = bar.add_task("Drawing"), monotonic()
+
+    def show(finished: int, total: int) -> None:
+        nonlocal logged
+        bar.update(task, completed=finished, total=total)
+        if console.is_terminal:
+            bar.start()
+        elif monotonic() - logged > LOG_SECONDS and (seconds := bar.tasks[0].time_remaining):
+            logged = monotonic()
+            say(f"{finished} of {total}, about {seconds / 60:.1f} minutes left")
+
+    try:
+        yield show
+    finally:
+        if console.is_terminal:
+            bar.stop()

@@ -1,0 +1,24 @@
+"""What txt2img, img2img and inpaint do once they have their settings."""
+
+import typer
+
+from ..serving.files import Destination, encode
+from ..serving.loras import LoraFolder
+from ..serving.model import ModelOptions
+from ..serving.settings import Settings
+from .guides import Guides
+
+
+def draw(model: ModelOptions, settings: Settings, guides: Guides, destination: Destination) -> None:
+    for name in settings.all_loras:  # before the model loads
+        LoraFolder(model.lora_dir).find(name)
+    model, settings = guides.add_to(model, settings)
+
+    from ..serving.renderer import Renderer
+
+    with model.load() as pipe:
+        renderer = Renderer(pipe, model)
+        for one in renderer.complete(settings).series(destination.count):
+            [image] = renderer.render([one])
+            data = encode(image, renderer.describe(one), destination.kind)
+            typer.echo(f"Saved {destination.save(data, one.text, one.seed)} (seed {one.seed})")

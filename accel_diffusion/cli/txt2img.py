@@ -1,0 +1,21 @@
+"""`accel-diffusion txt2img`."""
+
+from ..serving.files import Destination
+from ..serving.model import ModelOptions
+from ..serving.settings import Settings
+from .drawing import draw
+from .guides import Guides
+from .options import Count, Output, Prompt, grouped
+
+
+@grouped
+def txt2img(
+    prompt: Prompt,
+    settings: Settings,
+    model: ModelOptions,
+    guides: Guides,
+    output: Output = None,
+    count: Count = 1,
+) -> None:
+    """Make an image from a prompt."""
+    draw(model, settings.replace(prompt=prompt), guides, Destination(output, count))

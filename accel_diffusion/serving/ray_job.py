@@ -1,0 +1,66 @@
+"""A batch job's drawing on Ray Data. Images come back to the driver, so no shared folder is needed."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from ..errors import AccelDiffusionError
+from .cluster import joining
+from .job import Outcome, draw_tasks, start_worker
+from .model import ModelOptions
+from .plan import Task
+
+CHUNK = 8  # images that a replica takes at a time, and that its loss can waste
+UPLOAD = 4096  # rows put in the object store at a time
+
+
+class Replica:
+    def __init__(self, model: ModelOptions, max_batch: int) -> None:
+        self.failure = ""
+        try:
+            self.worker = start_worker(model.load(progress=False), model, max_batch)
+        except AccelDiffusionError as error:  # raised here, Ray would bury it in an actor's death
+            self.failure = str(error)
+
+    def __call__(self, rows: Any) -> Any:
+        import pyarrow as pa
+
+        if self.failure:
+            outcomes = [Outcome("", b"", self.failure)]
+        else:
+            outcomes = list(draw_tasks(self.worker, (Task(**row) for row in rows.to_pylist())))
+        return pa.Table.from_pylist([outcome._asdict() for outcome in outcomes])
+
+
+def draw_on_ray(
+    address: str, replicas: int | None, model: ModelOptions, max_batch: int, tasks: Iterator[Task]
+) -> Generator[Outcome, None, None]:
+    with joining(address, replicas, model.device) as share:
+        import pyarrow as pa
+        import ray.data
+
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        tables, total = [], 0
+        while rows := [task._asdict() for task in itertools.islice(tasks, UPLOAD)]:
+            tables.append(ray.put(pa.Table.from_pylist(rows)))
+            total += len(rows)
+        chunk = max(1, min(max(CHUNK, max_batch), total // (2 * share.count)))
+        images = (
+            ray.data.from_arrow_refs(tables)
+            .repartition(target_num_rows_per_block=chunk)
+            .map_batches(
+                Replica,
+                fn_constructor_args=(model, max_batch),
+                batch_size=chunk,
+                batch_format="pyarrow",
+                compute=ray.data.ActorPoolStrategy(size=share.count),
+                num_cpus=0,
+                num_gpus=share.gpus,
+            )
+        )
+        for table in images.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for row in table.to_pylist():
+                if not row["file"]:
+                    raise AccelDiffusionError(row["error"])
+                yield Outcome(**row)

@@ -1,0 +1,68 @@
+"""Times a user's model on this machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .files import encode
+from .model import ModelOptions
+from .parameters import short_name
+from .renderer import Renderer
+from .settings import Settings
+
+
+@dataclass
+class Timing:
+    model: str
+    device: str
+    backend: str
+    dtype: str
+    size: str | None
+    steps: int
+    batch_size: int
+    load_seconds: float
+    first_run_seconds: float
+    stage_ms: dict[str, float]
+    total_ms: float
+    images_per_second: float
+    png_ms: float
+    peak_gpu_gib: float | None  # what PyTorch reserved, without the CUDA context
+
+
+def _clock(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = perf_counter()
+    return work(), perf_counter() - start
+
+
+def time_model(options: ModelOptions, settings: Settings, runs: int, batch_size: int) -> Timing:
+    renderer, load = _clock(lambda: Renderer(options.load(), options))
+    with renderer.pipe as pipe:
+        pipe.set_progress_bar_config(disable=True)
+        batch = renderer.complete(settings).series(batch_size)
+        images, first = _clock(lambda: renderer.render(batch))
+        stages, totals = [], []
+        for _ in range(runs):
+            with pipe.timed() as ms:
+                totals.append(_clock(lambda: renderer.render(batch))[1])
+            stages.append(dict(ms))
+        on_gpu = pipe.device.type == "cuda"
+        return Timing(
+            model=short_name(options.model),
+            device=torch.cuda.get_device_name(pipe.device) if on_gpu else str(pipe.device),
+            backend=pipe.builder.backend,
+            dtype=options.precision or str(pipe.dtype).removeprefix("torch."),
+            size=batch[0].size,
+            steps=settings.steps,
+            batch_size=batch_size,
+            load_seconds=load,
+            first_run_seconds=first,
+            stage_ms={name: median(run[name] for run in stages) for name in stages[0]},
+            total_ms=1000 * median(totals),
+            images_per_second=batch_size / median(totals),
+            png_ms=1000 * median(_clock(lambda: encode(images[0], ""))[1] for _ in range(3)),
+            peak_gpu_gib=torch.cuda.max_memory_reserved(pipe.device) / 2**30 if on_gpu else None,
+        )

@@ -1,0 +1,2 @@
+from tests.cli.support import run  # noqa: F401
+from tests.serving.support import alone, tiny  # noqa: F401

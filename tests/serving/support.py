@@ -1,0 +1,131 @@
+"""Fixtures and helpers that the serving and command-line tests share."""
+
+import base64
+import io
+import multiprocessing
+import socket
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from accel_diffusion.cli import main
+from accel_diffusion.serving.model import ModelOptions
+from accel_diffusion.serving.renderer import Renderer
+from accel_diffusion.serving.settings import Settings
+from benchmarks.random_models import random_pipeline
+
+QUICK = Settings(size="32x32", steps=2)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random model's folder, beside a folder of three LoRAs for it."""
+    root, pipe = tmp_path_factory.mktemp("tiny"), random_pipeline()
+    pipe.save_pretrained(root / "tiny")
+    (root / "loras").mkdir()
+    for seed, name in enumerate(("ink", "clay", "neon")):
+        save_lora(pipe.unet, root / "loras" / f"{name}.safetensors", seed)
+    return ModelOptions(str(root / "tiny"), lora_dir=root / "loras", backend="torch", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def alone(tiny):
+    """The image that these settings give on a pipeline that nothing else uses."""
+    renderer = Renderer(tiny.load(progress=False), tiny)
+    return lambda **values: renderer.render([renderer.complete(QUICK.replace(**values))])[0]
+
+
+def save_lora(unet, path, seed):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, module in unet.named_modules():
+        if name.endswith("to_v"):
+            for key, shape in (("A", (2, module.in_features)), ("B", (module.out_features, 2))):
+                tensors[f"unet.{name}.lora_{key}.weight"] = 0.3 * torch.randn(shape, generator=generator)
+    save_file(tensors, path)
+
+
+def flags(model):
+    """The command line for these options and for QUICK."""
+    words = f"--backend {model.backend} --device {model.device} --size {QUICK.size} --steps {QUICK.steps}"
+    return ["--model", model.model, "--lora-dir", str(model.lora_dir), *words.split()]
+
+
+def difference(first, second):
+    assert first.size == second.size
+    return np.abs(np.asarray(first, int) - np.asarray(second, int)).max()
+
+
+def decode(b64_json):
+    return Image.open(io.BytesIO(base64.b64decode(b64_json)))
+
+
+def png(image):
+    buffer = io.BytesIO()
+    image.save(buffer, "png")
+    return buffer.getvalue()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def serving(model, pipe, **options):
+    """The real server on loopback. Yields its service and an HTTP client."""
+    import httpx
+
+    from accel_diffusion.serving.server import listening
+    from accel_diffusion.serving.service import ServerOptions, Service
+
+    service = Service(ServerOptions(model, QUICK, port=0, **options))
+    with listening(service) as url, httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+        if pipe is not None:
+            service.start(pipe)
+        yield service, client
+
+
+@contextmanager
+def process(*arguments):
+    """The command in a process of its own, forked from one that has already paid for importing torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["accel_diffusion.pipelines.pipeline", "tests.serving.support"])
+    child = context.Process(target=_run, args=([*map(str, arguments)],))
+    child.start()
+    try:
+        yield child
+    finally:
+        child.kill()
+        child.join()
+
+
+def _run(arguments):
+    torch.set_num_threads(1)
+    main(arguments)
+
+
+def mixed_requests(count):
+    sizes, samplers = ("32x32", "40x24"), ("euler", "euler-a", "dpmpp-2m-karras")
+    loras = {}, {"ink": 0.8}, {}, {"clay": 1.0, "neon": -0.5}, {}
+    return [
+        {
+            "prompt": f"cat {i}",
+            "seed": i,
+            "size": sizes[i % 2],
+            "sampler": samplers[i % 3],
+            "loras": loras[i % 5],
+        }
+        for i in range(count)
+    ]
