@@ -3,7 +3,7 @@
 import diffusers
 import torch
 from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DConditionModel
-from transformers import CLIPImageProcessor, CLIPTextModel, CLIPVisionConfig, CLIPVisionModelWithProjection
+from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from .random_models import DEMO, FULL, SDXL_SCHEDULER, TINY, CLIPTokenizer, build, randomise
 
@@ -119,7 +119,7 @@ def random_image_encoder(pipe, config=TINY_VISION):
     size = config["image_size"]
     return {
         "image_encoder": randomise(encoder.to(pipe.unet.dtype), 13),
-        "feature_extractor": CLIPImageProcessor(size=size, crop_size=size),
+        "feature_extractor": CLIPImageProcessorPil(size=size, crop_size=size),
     }
 
 

@@ -46,7 +46,7 @@ def _latents(pipe: "AcceleratedPipeline", request: Request) -> Tensor:
         tensors = prompt_tensors(request, pipe.prompt_encoder(**prompt_arguments(request)))
     with pipe.stages("encode"):
         first = start(request, pipe.autoencoder, pipe.dtype)
-        image_contexts = pipe.image_prompts.encode(request)
+        image_contexts = pipe.encode_image_prompts(request)
 
     steps = len(request.schedule)
     bar = tqdm(total=steps, **pipe.progress_bar_config)
@@ -72,8 +72,9 @@ def _censor(pipe: "AcceleratedPipeline", decoded: Tensor, latents: Tensor) -> tu
     features = pipe.checkpoint.extras["feature_extractor"](
         convert(decoded, latents, "pil"), return_tensors="pt"
     )
-    pixels = features.pixel_values.to(pipe.safety_checker.device, pipe.safety_checker.dtype)
-    _, flags = pipe.safety_checker(images=torch.zeros(len(decoded), 1), clip_input=pixels)
+    checker: Any = pipe.safety_checker
+    pixels = features.pixel_values.to(checker.device, checker.dtype)
+    _, flags = checker(images=torch.zeros(len(decoded), 1), clip_input=pixels)
     for picture, flag in zip(decoded, flags, strict=True):
         if flag:
             picture.fill_(-1)

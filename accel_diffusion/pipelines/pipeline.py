@@ -21,8 +21,8 @@ from .arguments import Arguments, Text, default
 from .autoencoder import Autoencoder
 from .callbacks import Running
 from .companions import check_controlnet, library_model, load_controlnets, refiner_arguments, same_model
-from .generation import generate
-from .image_prompts import ImagePrompts
+from .generation import generate, prompt_arguments
+from .image_prompts import ImagePromptMixin
 from .prompts import PromptEncoder
 from .request import Request, Traits, check_step_cache
 from .schedule import check_scheduler
@@ -33,7 +33,7 @@ BUILDER_OPTIONS = tuple(inspect.signature(EngineBuilder).parameters)
 REFINER_START = 0.8
 
 
-class AcceleratedPipeline(AdapterMixin, Running):
+class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
     """Call it as you would a diffusers pipeline; `Arguments` lists what it takes. Threads take turns."""
 
     families: ClassVar[tuple[str, ...]] = ()
@@ -60,7 +60,6 @@ class AcceleratedPipeline(AdapterMixin, Running):
         for controlnet in controlnets:
             check_controlnet(controlnet, checkpoint, self.autoencoder.factor)
         self.controlnets = [controlnet_submodels(checkpoint, part, i) for i, part in enumerate(controlnets)]
-        self.image_prompts = ImagePrompts(parts["unet"], builder)
         checker = checkpoint.extras.get("safety_checker")
         self.safety_checker = checker and library_model(checker, builder)
         self.stages = Stages(self.device)
@@ -87,10 +86,7 @@ class AcceleratedPipeline(AdapterMixin, Running):
         """Copy a loaded diffusers pipeline, with its ControlNets. It stays usable, and can be deleted."""
         builder, settings = _builder(options)
         controlnets = load_controlnets(options.pop("controlnet", getattr(pipe, "controlnet", None)))
-        if options:
-            raise InputError(
-                f"from_pipe does not take {', '.join(options)}. Set it on the diffusers pipeline."
-            )
+        _refuse_leftovers(options)
         return cls._assemble(Checkpoint.from_pipe(pipe), builder, controlnets, settings)
 
     @classmethod
@@ -165,28 +161,19 @@ class AcceleratedPipeline(AdapterMixin, Running):
             raise InputError(f"The pipeline is on {self.device}. Choose device= and dtype= when loading it.")
         return self
 
-    def load_ip_adapter(
+    def encode_prompt(
         self,
-        source: Any,
-        subfolder: str | list[str] | None = None,
-        weight_name: str | list[str] | None = None,
-        image_encoder_folder: str | None = "image_encoder",
-        image_encoder: Any = None,
-        **hub: Any,
-    ) -> None:
-        """A file, folder, Hub id or state dict, or a list of them. `image_encoder` is a loaded CLIP model."""
-        with self.lock:
-            self.image_prompts.load(
-                source, subfolder, weight_name, image_encoder_folder, image_encoder, **hub
-            )
-
-    def set_ip_adapter_scale(self, scale: Any) -> None:
-        with self.lock:
-            self.image_prompts.set_scale(scale)
-
-    def unload_ip_adapter(self) -> None:
-        with self.lock:
-            self.image_prompts.unload()
+        prompt: Text,
+        *,
+        do_classifier_free_guidance: bool = True,
+        lora_scale: float | None = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """The embeddings, the negatives and, for SDXL, both pooled. `options`: a call's text arguments."""
+        self.to(options.pop("device", None) or self.device)._check_open()
+        with self.using_loras(None, lora_scale), torch.no_grad():
+            encoded = self.prompt_encoder(prompt, guided=do_classifier_free_guidance, **options)
+        return tuple(encoded[: 4 if self.traits.xl else 2])
 
     def load_refiner(self, source: Any, **options: Any) -> "AcceleratedPipeline":
         """A second SDXL model, or diffusers pipeline, that shares this one's slab, lock and VAE.
@@ -195,6 +182,7 @@ class AcceleratedPipeline(AdapterMixin, Running):
         """
         own = self.checkpoint.components
         if hasattr(source, "unet"):
+            _refuse_leftovers(options)
             checkpoint = Checkpoint.from_pipe(source)
         else:
             checkpoint = load_checkpoint(source, vae=own["vae"], **options)
@@ -218,7 +206,7 @@ class AcceleratedPipeline(AdapterMixin, Running):
             for refiner in self._refiners:
                 refiner.close()
             self.release_adapters()
-            self.image_prompts.unload()
+            self.unload_ip_adapter()
             self.prompt_encoder = PromptEncoder(self.checkpoint, self.engines)  # without its device tensors
             self.engines.close()
             if self._base is None:
@@ -246,7 +234,8 @@ class AcceleratedPipeline(AdapterMixin, Running):
     def _request(self, given: Arguments) -> Request:
         self._check_open()
         request = Request(given, self.traits, self.checkpoint.scheduler, self.step_cache)
-        request.image_prompts = self.image_prompts.read(request)
+        self.prompt_encoder.check(**prompt_arguments(request))
+        request.image_prompts = self.read_image_prompts(request)
         return request
 
     def _check_open(self) -> None:
@@ -283,6 +272,11 @@ def _builder(options: dict[str, Any]) -> tuple[EngineBuilder, dict[str, Any]]:
     settings = {"step_cache": check_step_cache(default(options.pop("step_cache", None), 1))}
     settings["progress"] = options.get("progress", True)
     return EngineBuilder(**{name: options.pop(name) for name in BUILDER_OPTIONS if name in options}), settings
+
+
+def _refuse_leftovers(options: dict[str, Any]) -> None:
+    if options:
+        raise InputError(f"{', '.join(options)} cannot change a loaded pipeline. Set it on that pipeline.")
 
 
 def _access(options: dict[str, Any]) -> dict[str, Any]:

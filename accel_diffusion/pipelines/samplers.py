@@ -56,5 +56,7 @@ def make_scheduler(name: str, base: Any) -> Any:
         )
     kind, options = SAMPLERS[name]
     kept = {key: base.config[key] for key in _KEPT if key in base.config}
+    if "timestep_spacing" in base.config.get("_use_default_values", ()):
+        kept.pop("timestep_spacing")  # the checkpoint names none: as in diffusers, each sampler has its own
     scheduler, _ = getattr(diffusers, kind).from_config(kept | options, return_unused_kwargs=True)
     return scheduler

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from .submodels import Features
 
+CROWDING = 1.3  # above 1, full steps lie closer together at the start, where the layout is decided
+
 
 def full_steps(interval: int, steps: int) -> set[int]:
-    return set(range(0, steps, interval))
+    """One step in `interval`, from the first to the last."""
+    gaps = min(steps // interval, steps - 1)
+    return {0, *(max(i, round((steps - 1) * (i / gaps) ** CROWDING)) for i in range(1, gaps + 1))}
 
 
 class StepCache:
@@ -24,11 +29,17 @@ class StepCache:
         return "in" if self._kept and step not in self.full else self.variants[0]
 
     def feeds(self, step: int) -> dict[str, Tensor]:
-        return {"features": self._kept[-1][1]} if self.variant(step) == "in" else {}
+        """Between full steps, the features go on along the line through the last two."""
+        if self.variant(step) != "in":
+            return {}
+        (before, older), (last, newer) = self._kept[0], self._kept[-1]
+        if before == last:
+            return {"features": newer}
+        return {"features": torch.lerp(older, newer, (step - before) / (last - before))}
 
     def keep(self, step: int, outputs: Mapping[str, Tensor]) -> None:
         if "features" in outputs:
-            self._kept = [(step, outputs["features"])]
+            self._kept = [*self._kept[-1:], (step, outputs["features"])]
 
     def clear(self) -> None:
         """The conditioning has changed: the next step is a full one."""

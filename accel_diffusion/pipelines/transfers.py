@@ -34,8 +34,8 @@ class NeverWait(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.to and _pageable(args[0]):
-            return func(*args, **kwargs | {"non_blocking": True})
-        if func is torch.linalg.solve:
+            kwargs = kwargs | {"non_blocking": True}
+        elif func is torch.linalg.solve:
             return torch.linalg.solve_ex(*args, **kwargs).result
         return func(*args, **kwargs)
 

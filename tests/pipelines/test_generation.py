@@ -9,7 +9,10 @@ import torch
 from accel_diffusion.errors import BackendError, NonFiniteError, OutOfMemoryError
 from accel_diffusion.pipelines import autoencoder
 from accel_diffusion.pipelines.transfers import NeverWait
-from tests.pipelines.parity import accelerate, assert_close, mask, ours, picture, run, tiny
+from benchmarks.random_models import random_pipeline
+from benchmarks.workflow_models import for_task
+from tests.helpers import relative_error
+from tests.pipelines.parity import REQUEST, accelerate, assert_close, mask, ours, picture, run, seeded, tiny
 
 
 def record(pipe, monkeypatch):
@@ -86,6 +89,17 @@ def test_callers_modes_change_nothing():
         assert np.array_equal(run(ours()), expected)
     assert torch.is_grad_enabled()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_half_precision_draws_the_noise_that_diffusers_draws():
+    request = {"image": picture(32, 32), "strength": 0.7, "output_type": "latent"}
+    theirs = for_task(random_pipeline(dtype=torch.float16), "Img2Img")
+    actual, expected = (
+        pipe(**REQUEST | request | {"generator": seeded(1)}).images
+        for pipe in (accelerate(theirs, dtype=torch.float16), theirs)
+    )
+    assert actual.dtype == torch.float16
+    assert relative_error(actual, expected) < 0.02
 
 
 def test_close():

@@ -89,7 +89,7 @@ def test_a_refused_adapter_changes_nothing():
     }
     for cause, adapter in refused.items():
         with pytest.raises(ModelError, match=cause):
-            pipe.load_ip_adapter(adapter)
+            pipe.load_ip_adapter(adapter, image_encoder_folder=None)
     for scale in (
         "high",
         [1.0, 1.0],

@@ -65,6 +65,8 @@ def test_prompt_embeddings():
         zip(names, tiny().encode_prompt(["a circle", "red"], negative_prompt="blue"), strict=True)
     )
     assert_parity(tiny(), ours(), prompt=None, **embeddings)
+    own = ours().encode_prompt(["a circle", "red"], negative_prompt="blue", device="cpu")
+    torch.testing.assert_close(own, tuple(embeddings.values()), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("output_type", ["np", "pt", "latent"])
@@ -110,10 +112,11 @@ def test_assigned_scheduler(name, changes, arguments):
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_named_sampler(name):
     before = ours().scheduler
+    state = before.step_index, len(before.timesteps)
     theirs = for_task(tiny(), scheduler=make_scheduler(name, before))
     assert_close(run(ours(), sampler=name), run(theirs))
     assert ours().scheduler is before
-    assert before.step_index is None
+    assert (before.step_index, len(before.timesteps)) == state
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -127,6 +130,14 @@ def test_named_sampler_keeps_the_model_and_removes_all_noise(name):
     assert scheduler.config.get("use_karras_sigmas", False) == name.endswith("karras")
     scheduler.set_timesteps(5)
     assert scheduler.sigmas[-1] == 0 if hasattr(scheduler, "sigmas") else scheduler.final_alpha_cumprod == 1
+
+
+def test_a_named_sampler_is_what_diffusers_would_make():
+    base = diffusers.PNDMScheduler.from_config({"beta_schedule": "scaled_linear", "steps_offset": 1})
+    pair = make_scheduler("euler", base), diffusers.EulerDiscreteScheduler.from_config(base.config)
+    for scheduler in pair:
+        scheduler.set_timesteps(5)
+    assert torch.equal(pair[0].sigmas, pair[1].sigmas)
 
 
 def test_lcm():

@@ -66,4 +66,13 @@ def test_cost(interval, steps):
     full = full_steps(interval, steps)
     assert 0 in full
     assert full <= set(range(steps))
-    assert steps / interval <= len(full) <= -(-steps // interval) + 1
+    assert len(full) == min(steps // interval + 1, steps)
+    assert steps - 1 in full or steps < interval
+
+
+def test_features_are_extrapolated():
+    cache = StepCache(3, 30)
+    assert sorted(cache.full) == [0, 1, 4, 6, 9, 12, 15, 18, 22, 25, 29]
+    for step in (1, 4):
+        cache.keep(step, {"features": torch.tensor(10.0 * step)})
+    assert cache.feeds(5)["features"] == pytest.approx(50)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
-from transformers import CLIPConfig, CLIPImageProcessor
+from transformers import CLIPConfig, CLIPImageProcessorPil
 
 from accel_diffusion import AcceleratedSDPipeline, AcceleratedSDXLPipeline, load_pipeline
 from accel_diffusion.errors import InputError, ModelError
@@ -160,7 +160,7 @@ def test_safety_checker(threshold):
     )
     checker.concept_embeds_weights.fill_(threshold)
     theirs = for_task(
-        tiny_sd(), safety_checker=checker, feature_extractor=CLIPImageProcessor(size=32, crop_size=32)
+        tiny_sd(), safety_checker=checker, feature_extractor=CLIPImageProcessorPil(size=32, crop_size=32)
     )
     actual, expected = (pipe(**REQUEST, generator=seeded(1)) for pipe in (accelerate(theirs), theirs))
     assert actual.nsfw_content_detected == expected.nsfw_content_detected == [threshold < 0]

@@ -1,0 +1,162 @@
+"""One IP-Adapter file, and the image encoder that it reads pictures with."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.loaders import UNet2DConditionLoadersMixin
+from torch import Tensor
+
+from ..engines.builder import EngineBuilder
+from ..errors import InputError, ModelError
+from ..models.network import Scope
+from ..models.unet import Trunk
+from ..ops.reference import Ops
+from ..weights.component import Component
+from ..weights.files import contents_of, read_tensors
+from ..weights.hub import ACCESS, Repository, fetch_file
+from .companions import library_model
+from .limits import check_number
+from .transfers import upload
+
+
+class Adapter:
+    """One file: a projection from CLIP's view of a picture to tokens, and each layer's keys and values."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], unet: Component, builder: EngineBuilder) -> None:
+        if not any(name.startswith("image_proj.") for name in tensors):
+            raise ModelError(
+                "The file has no image_proj tensors, so it is not an IP-Adapter. Check its name."
+            )
+        if any("lora" in name or "perceiver_resampler" in name for name in tensors):
+            raise ModelError("FaceID adapters are not implemented. Use a plain or a Plus IP-Adapter.")
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ModelError("The IP-Adapter holds NaN or infinity. Download it again.")
+        owners = Trunk(Scope(unet.shapes, Ops()), unet.config).context.owners
+        self.layers = [owner.prefix for owner in owners]
+        self.widths = [owner.shape("to_k.weight")[0] for owner in owners]
+        # The file counts attention layers, self and cross in turn: down, up, then the middle.
+        order = sorted(self.layers, key=lambda layer: layer.startswith("mid"))
+        shapes = {
+            f"ip_adapter.{2 * order.index(owner.prefix) + 1}.to_{part}_ip.weight": owner.shape("to_k.weight")
+            for owner in owners
+            for part in "kv"
+        }
+        if shapes != {name: x.shape for name, x in tensors.items() if not name.startswith("image_proj.")}:
+            raise ModelError("The IP-Adapter does not fit this UNet. Use one made for this model family.")
+        self.projection = library_model(_projection(tensors), builder)
+        self.from_hidden = not hasattr(self.projection, "num_image_text_embeds")  # Plus reads every patch
+        self.in_width = next(
+            m.in_features for m in self.projection.modules() if isinstance(m, torch.nn.Linear)
+        )
+        self.weight = torch.cat([tensors[name] for name in shapes]).to(next(self.projection.parameters()))
+        self.gains = self.gains_for(1.0)
+        self.encoder: Any = None
+
+    def read_with(self, encoder: Any) -> None:
+        from transformers import CLIPImageProcessorPil
+
+        config = encoder.config
+        width = config.hidden_size if self.from_hidden else config.projection_dim
+        if width != self.in_width:
+            raise ModelError(
+                f"The IP-Adapter reads embeddings of width {self.in_width}, and the encoder gives {width}. "
+                "Name its own with image_encoder_folder=, such as 'models/image_encoder' for ViT-H."
+            )
+        self.encoder = encoder
+        self.processor = CLIPImageProcessorPil(size=config.image_size, crop_size=config.image_size)
+
+    def embed(self, pictures: Sequence[Any], guided: bool) -> Tensor:
+        """[rows, pictures, ...], with the negative row first if `guided`."""
+        pixels = self.processor(pictures, return_tensors="pt").pixel_values
+        pixels = upload(pixels, self.encoder.device, self.encoder.dtype)
+        if not self.from_hidden:
+            embeds = self.encoder(pixels).image_embeds
+            return torch.stack([torch.zeros_like(embeds), embeds]) if guided else embeds[None]
+        pixels = torch.cat([torch.zeros_like(pixels), pixels]) if guided else pixels
+        return (
+            self.encoder(pixels, output_hidden_states=True).hidden_states[-2].unflatten(0, (1 + guided, -1))
+        )
+
+    def gains_for(self, scale: Any) -> Tensor:
+        """A factor for each column: the scale multiplies the values, and leaves the keys."""
+        pairs = torch.tensor([[1.0, _layer_scale(scale, layer, self.layers)] for layer in self.layers])
+        return (
+            pairs.flatten().repeat_interleave(torch.tensor(self.widths).repeat_interleave(2)).to(self.weight)
+        )
+
+    def context(self, embeds: Tensor) -> Tensor:
+        """From [rows, pictures, ...] to [rows, tokens, columns], before the scale."""
+        tokens = self.projection(upload(embeds, self.weight.device, self.weight.dtype).flatten(0, 1))
+        return F.linear(tokens.reshape(len(embeds), -1, tokens.shape[-1]), self.weight)
+
+
+def read_adapter(
+    source: Any, subfolder: str | None, weight_name: str | None, **hub: Any
+) -> dict[str, Tensor]:
+    if isinstance(source, Mapping):
+        return contents_of(source)[0]
+    return read_tensors(fetch_file(source, weight_name, subfolder=subfolder, **hub))[0]
+
+
+def _projection(tensors: Mapping[str, Tensor]) -> Any:
+    """diffusers tells the kinds apart; without its low-memory loading, it needs no UNet for that."""
+    own = {
+        name.removeprefix("image_proj."): x for name, x in tensors.items() if name.startswith("image_proj.")
+    }
+    convert = UNet2DConditionLoadersMixin._convert_ip_adapter_image_proj_to_diffusers
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return convert(None, own, low_cpu_mem_usage=False)
+    except (KeyError, RuntimeError) as error:
+        raise ModelError(
+            f"The IP-Adapter's projection is of an unknown kind ({error}). Use another."
+        ) from error
+
+
+def load_encoder(source: Any, subfolder: str | None, folder: str, hub: dict[str, Any]) -> Any:
+    """As in diffusers, a bare folder name is inside `subfolder`."""
+    from transformers import CLIPVisionModelWithProjection
+
+    path = Path(folder)
+    if not path.is_absolute():
+        if isinstance(source, Mapping):
+            raise InputError(
+                "A state dict has no image encoder. Pass image_encoder=, or image_encoder_folder=None."
+            )
+        root = Path(source).parent if Path(source).is_file() else source
+        inside = Path("" if "/" in folder else subfolder or "", folder)
+        repository = Repository(root, **{key: hub[key] for key in (*ACCESS, "revision") if key in hub})
+        repository.get(f"{inside}/config.json")
+        path = repository.get(f"{inside}/model.safetensors", f"{inside}/pytorch_model.bin").parent
+    try:
+        return CLIPVisionModelWithProjection.from_pretrained(path, local_files_only=True)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot load the image encoder in {path}: {error}") from error
+
+
+def _layer_scale(scale: Any, layer: str, layers: Sequence[str]) -> float:
+    """A number, or diffusers' form for some layers: {"up": {"block_0": [0, 1, 0]}}. The others get 0."""
+    block, _, rest = layer.partition(".attentions.")  # such as "up_blocks.0" and "2.transformer_blocks..."
+    side = block.partition("_")[0]
+    if isinstance(scale, Mapping):
+        scale = _entry(scale, side, {"down", "mid", "up"})
+        if isinstance(scale, Mapping) and side != "mid":
+            known = {f"block_{other.split('.')[1]}" for other in layers if other.startswith(side)}
+            scale = _entry(scale, f"block_{block.partition('.')[2]}", known)
+        count = len({other.partition(".transformer")[0] for other in layers if other.startswith(f"{block}.")})
+        if isinstance(scale, list) and len(scale) in (1, count):
+            scale = scale[int(rest.partition(".")[0]) % len(scale)]
+        elif isinstance(scale, list):
+            raise InputError(f"{block} has {count} attentions, not {len(scale)}. Give a scale for each.")
+    return check_number("An IP-Adapter's scale", scale)
+
+
+def _entry(scales: Mapping[str, Any], key: str, known: set[str]) -> Any:
+    if not scales.keys() <= known:
+        raise InputError(
+            f"An IP-Adapter's scale may name {', '.join(sorted(known))} here, not {list(scales)}."
+        )
+    return scales.get(key, 0)

@@ -1,0 +1,95 @@
+"""What each fast mode costs in quality, on the demo model: `python -m benchmarks.quality`.
+
+PSNR and SSIM are against diffusers in FP32 on the CPU or GPU, from the same noise. Prompt accuracy is the
+share of pictures in which training/judge.py finds the shape and both colours that the prompt names.
+"""
+
+import argparse
+import json
+import random
+import statistics
+from pathlib import Path
+
+import torch
+
+from accel_diffusion import load_pipeline
+from accel_diffusion.ops.support import interpreted, why_no_kernels
+from accel_diffusion.pipelines.samplers import SAMPLERS, make_scheduler
+from accel_diffusion.pipelines.verify import mean_psnr, psnr, ssim, to_diffusers
+from accel_diffusion.weights.loading import load_checkpoint
+from training.judge import judge_image
+from training.scenes import SCENES
+
+from .timing import CUDA, DEVICE
+
+BATCH = 16
+
+
+def draw(pipe, scenes, noise, **arguments):
+    images = []
+    for start in range(0, len(scenes), BATCH):
+        prompts = [scene.prompt for scene in scenes[start : start + BATCH]]
+        images += pipe(prompts, latents=noise[start : start + BATCH], **arguments).images
+    return images
+
+
+def score(mode, images, references, scenes):
+    pairs = list(zip(images, references, strict=True))
+    row = {
+        "mode": mode,
+        "psnr": mean_psnr([psnr(*pair) for pair in pairs]),
+        "median_psnr": statistics.median(psnr(*pair) for pair in pairs),
+        "ssim": statistics.fmean(ssim(*pair) for pair in pairs),
+        "accuracy": statistics.fmean(
+            judge_image(x) == scene for x, scene in zip(images, scenes, strict=True)
+        ),
+    }
+    print(
+        "| {mode} | {psnr:.1f} | {median_psnr:.1f} | {ssim:.4f} | {accuracy:.1%} |".format(**row), flush=True
+    )
+    return row
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=48, help=f"pictures for each mode, up to {len(SCENES)}")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument(
+        "--sampler",
+        default="euler",
+        choices=[n for n in SAMPLERS if n not in ("euler-a", "lcm") and "sde" not in n],
+    )
+    parser.add_argument("--backend", default="auto" if CUDA else "torch")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args(argv)
+
+    checkpoint, scenes = load_checkpoint("demo"), random.Random(0).sample(SCENES, options.count)
+    side, steps = checkpoint.components["unet"].config["sample_size"], {"num_inference_steps": options.steps}
+    noise = torch.randn(len(scenes), 4, side, side, generator=torch.Generator().manual_seed(0))
+    oracle = to_diffusers(
+        checkpoint, make_scheduler(options.sampler, checkpoint.scheduler), DEVICE, torch.float32
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        references = draw(oracle, scenes, noise, **steps)
+
+    print(f"{options.count} pictures, {options.steps} steps of {options.sampler}, on {DEVICE}")
+    print("| Mode | PSNR, dB | Median PSNR | SSIM | Prompt accuracy |\n|---|---|---|---|---|")
+    rows = [score("diffusers, float32", references, references, scenes)]
+    fp8 = options.backend in ("auto", "triton") and not (interpreted() or why_no_kernels(DEVICE, fp8=True))
+    for precision in [None, "fp8"][: 1 + fp8]:
+        with load_pipeline(
+            "demo", backend=options.backend, device=DEVICE, precision=precision, progress=False
+        ) as pipe:
+            name = precision or str(pipe.dtype).removeprefix("torch.")
+            for interval in (1, 2, 3):
+                images = draw(pipe, scenes, noise, sampler=options.sampler, step_cache=interval, **steps)
+                rows.append(
+                    score(name + f", step_cache={interval}" * (interval > 1), images, references, scenes)
+                )
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+    return rows
+
+
+if __name__ == "__main__":
+    main()
