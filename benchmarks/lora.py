@@ -1,0 +1,147 @@
+"""Times LoRA loads and switches on full-size random SDXL, beside diffusers' own load and fuse.
+
+    python -m benchmarks.lora [--json PATH]
+
+The LoRAs have rank 32 and cover every attention and feed-forward layer of the UNet and both text encoders.
+Without a GPU the model keeps SDXL's layer count but is tiny in width, which times the host's share alone.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from accel_diffusion import AcceleratedSDXLPipeline
+from benchmarks.random_models import FULL, TINY, random_pipeline
+from benchmarks.timing import CUDA, DEVICE, HALF, median_ms, seconds
+
+TARGETS = re.compile(r"transformer_blocks\.|proj_(in|out)$|self_attn\.|mlp\.")
+PREFIXES = {
+    "unet": "lora_unet_",
+    "text_encoder": "lora_te1_text_model_",
+    "text_encoder_2": "lora_te2_text_model_",
+}
+DEEP = {
+    "vae": TINY["vae"],
+    "unet": TINY["unet"] | {"layers_per_block": 2, "transformer_layers_per_block": [1, 2, 10]},
+    "text_encoder": TINY["text_encoder"] | {"num_hidden_layers": 12},
+    "text_encoder_2": TINY["text_encoder_2"] | {"num_hidden_layers": 32},
+}
+
+
+def write_lora(pipe, path, rank, seed):
+    """In kohya's format and FP16, as most downloads are."""
+    generator, tensors = torch.Generator(DEVICE).manual_seed(seed), {}
+    for part, prefix in PREFIXES.items():
+        for name, module in getattr(pipe, part).named_modules():
+            if isinstance(module, torch.nn.Linear) and TARGETS.search(name):
+                key = prefix + name.removeprefix("text_model.").replace(".", "_")
+                for side, shape in (
+                    ("up", (module.out_features, rank)),
+                    ("down", (rank, module.in_features)),
+                ):
+                    values = 0.02 * torch.randn(shape, generator=generator, device=DEVICE)
+                    tensors[f"{key}.lora_{side}.weight"] = values.half().cpu()
+                tensors[f"{key}.alpha"] = torch.tensor(rank / 2, dtype=torch.float16)
+    save_file(tensors, path)
+    return len(tensors) // 3
+
+
+def time_ours(pipe, paths, report):
+    def draw():
+        side = 256 if CUDA else 16
+        generator = torch.Generator().manual_seed(0)
+        return pipe(
+            "a red circle",
+            height=side,
+            width=side,
+            num_inference_steps=1,
+            output_type="latent",
+            generator=generator,
+        ).images
+
+    plain, names = draw(), [path.stem for path in paths]
+    memory = torch.cuda.memory_allocated() if CUDA else 0
+    report(
+        "first load from a file, merged (ms)",
+        1e3 * seconds(lambda: pipe.load_lora_weights(paths[0], names[0])),
+    )
+    first = draw()
+    if CUDA:
+        report("GPU memory that the first LoRA adds (GiB)", (torch.cuda.memory_allocated() - memory) / 2**30)
+    loads = [1e3 * seconds(lambda path=path: pipe.load_lora_weights(path, path.stem)) for path in paths[1:]]
+    report("later loads from a file, merged (ms)", statistics.median(loads))
+
+    turns = itertools.cycle(names)
+    report(
+        "switch between loaded LoRAs (ms)", median_ms(lambda: pipe.set_adapters(next(turns), 0.8), runs=15)
+    )
+    stacks = itertools.cycle(
+        [(names[:5], [0.9, 0.7, 0.5, -0.3, 0.2]), (names[1:], [0.2, 0.4, 0.6, 0.8, -0.5])]
+    )
+    report("switch to five stacked (ms)", median_ms(lambda: pipe.set_adapters(*next(stacks)), runs=9))
+
+    pipe.set_adapters(names[0])
+    report("back to the first LoRA: same bits", torch.equal(draw(), first) and not torch.equal(first, plain))
+    report("back to none (ms)", 1e3 * seconds(pipe.disable_lora))
+    report("back to none: same bits", torch.equal(draw(), plain))
+
+
+def time_diffusers(pipe, paths, report):
+    transformers.logging.set_verbosity_error()  # it lists every base weight as missing from the LoRA
+    transformers.logging.disable_progress_bar()
+
+    def load_and_fuse():
+        pipe.load_lora_weights(paths[0].parent, weight_name=paths[0].name, adapter_name="a")
+        pipe.fuse_lora()
+
+    def switch():
+        pipe.unfuse_lora()
+        pipe.set_adapters("b", 0.8)
+        pipe.fuse_lora()
+
+    report("diffusers: load from a file and fuse (ms)", 1e3 * seconds(load_and_fuse))
+    pipe.load_lora_weights(paths[1].parent, weight_name=paths[1].name, adapter_name="b")
+    report("diffusers: switch between loaded LoRAs, fused (ms)", median_ms(switch, runs=3, warm_ups=0))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="auto" if CUDA else "torch")
+    parser.add_argument("--precision", choices=["fp8"])
+    parser.add_argument("--tiny", action="store_true", help="a few layers only, to try the script")
+    parser.add_argument("--no-diffusers", action="store_true")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args(arguments)
+    results = {}
+
+    def report(name, value):
+        results[name] = round(value, 1) if isinstance(value, float) else value
+        print(f"{name:55}{results[name]}", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=2))
+
+    report("device", torch.cuda.get_device_name() if CUDA else "CPU")
+    theirs = random_pipeline(TINY if options.tiny else FULL if CUDA else DEEP, device=DEVICE, dtype=HALF)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"lora_{i}.safetensors") for i in range(6)]
+        counts = [write_lora(theirs, path, 32 if CUDA else 4, seed) for seed, path in enumerate(paths)]
+        report("matrices in a LoRA", counts[0])
+        report("size of a file (MB)", paths[0].stat().st_size / 1e6)
+        settings = {"backend": options.backend, "precision": options.precision, "progress": False}
+        with AcceleratedSDXLPipeline.from_pipe(theirs, device=DEVICE, **settings) as ours:
+            time_ours(ours, paths, report)
+        if not options.no_diffusers:
+            time_diffusers(theirs, paths, report)
+    return results
+
+
+if __name__ == "__main__":
+    main()

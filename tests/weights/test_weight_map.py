@@ -1,0 +1,126 @@
+"""Patched resident tensors equal freshly computed ones, for every kind of recipe and wherever pristine is."""
+
+import pytest
+import torch
+from diffusers import UNet2DConditionModel
+
+from accel_diffusion.errors import ModelError
+from accel_diffusion.models.conditioning import Conditioning
+from accel_diffusion.models.unet import UNet
+from accel_diffusion.ops.reference import Ops
+from accel_diffusion.weights import weight_map
+from accel_diffusion.weights.component import Component
+from accel_diffusion.weights.merging import Change, Layer
+from accel_diffusion.weights.weight_map import WeightMap
+from benchmarks.random_models import TINY, build
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def unet():
+    return Component.from_module(build(UNet2DConditionModel, TINY["unet"]))
+
+
+def recipes_of(unet, fused=False, fp8=False):
+    ops = Ops()
+    ops.fused, ops.fp8 = fused, fp8  # recipes depend on nothing else
+    return {
+        k: v for kind in (UNet, Conditioning) for k, v in kind(unet.config, unet.shapes, ops).recipes.items()
+    }
+
+
+def random_layer(weights, seed, strength=1.0, share=0.6):
+    """Low-rank changes to some of the parameters."""
+    generator, changes = torch.Generator().manual_seed(seed), {}
+    for name, parameter in weights.component.parameters.items():
+        if torch.rand((), generator=generator) < share:
+            shapes = (len(parameter), 2 + seed % 3), (2 + seed % 3, parameter[0].numel())
+            factors = [torch.randn(s, generator=generator).to(weights.device, weights.dtype) for s in shapes]
+            changes[name] = Change((tuple(factors),), 0.01, reach=1.0)
+    return Layer(changes, strength)
+
+
+def bits(tensors):
+    return torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors.values()])
+
+
+def fresh(weights, recipes, layers):
+    other = WeightMap(weights.component, weights.device, weights.dtype)
+    other.patch(layers)
+    return bits(other.resident(recipes))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "packing"),
+    [(torch.float32, {}), (torch.float16, {"fused": True}), (torch.bfloat16, {"fused": True, "fp8": True})],
+)
+def test_any_history_gives_the_bits_of_a_fresh_load(unet, monkeypatch, device, room, dtype, packing):
+    monkeypatch.setattr(weight_map, "has_room", lambda *_: room)
+    weights, recipes = WeightMap(unet, torch.device(device), dtype), recipes_of(unet, **packing)
+    resident = weights.resident(recipes)
+    pristine, addresses = bits(resident), [tensor.data_ptr() for tensor in resident.values()]
+    a, b = random_layer(weights, 1), random_layer(weights, 2, -0.7)
+    for layers in ([a], [b], [a, b], [a]):
+        weights.patch(layers)
+        assert torch.equal(bits(resident), fresh(weights, recipes, layers))
+        assert not torch.equal(bits(resident), pristine)
+    assert bool(weights._kept) == room
+    weights.patch([])
+    assert torch.equal(bits(resident), pristine)
+    assert addresses == [tensor.data_ptr() for tensor in weights.resident(recipes).values()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_thousand_swaps_leave_no_trace(unet, device):
+    weights, recipes = WeightMap(unet, torch.device(device), torch.float16), recipes_of(unet, fused=True)
+    resident = weights.resident(recipes)
+    pristine = bits(resident)
+    layers = [random_layer(weights, seed, share=0.04) for seed in range(3)]
+    for i in range(1000):
+        weights.patch([layers[i % 3]._replace(strength=1 + i % 7)])
+    assert torch.equal(bits(resident), fresh(weights, recipes, weights.layers))
+    weights.patch([])
+    assert torch.equal(bits(resident), pristine)
+
+
+def test_the_same_layers_again_are_no_change(unet):
+    weights = WeightMap(unet, torch.device("cpu"), torch.float32)
+    layer = random_layer(weights, 0)
+    for layers in ([], [layer], [Layer(dict(layer.changes), 1.0)]):
+        weights.patch(layers)
+    assert weights.revision == 1
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_failure_part_way_changes_nothing(unet, monkeypatch, failures):
+    weights = WeightMap(unet, torch.device("cpu"), torch.float32)
+    resident, first = weights.resident(recipes_of(unet)), random_layer(weights, 1)
+    weights.patch([first])
+    before, addmm, calls = bits(resident), torch.addmm, iter(range(10**6))
+
+    def failing(*arguments, **options):
+        if 50 <= next(calls) < 50 + failures:
+            raise torch.OutOfMemoryError
+        return addmm(*arguments, **options)
+
+    monkeypatch.setattr(torch, "addmm", failing)
+    with pytest.raises(torch.OutOfMemoryError):
+        weights.patch([random_layer(weights, 2)])
+    if failures == 2:  # putting back failed too; every request starts with this call
+        weights.patch(weights.layers)
+    assert torch.equal(bits(resident), before)
+    assert (weights.layers, weights.revision) == ([first], failures)
+
+
+def test_overflow_is_refused_before_any_write(unet):
+    weights = WeightMap(unet, torch.device("cpu"), torch.float16)
+    resident = weights.resident(recipes_of(unet))
+    before, huge = bits(resident), {"conv_out.bias": Change(((torch.full((4, 1), 4e4),),))}
+    with pytest.raises(ModelError, match=r"conv_out\.bias past the range"):
+        weights.patch([random_layer(weights, 1), Layer(huge, 2.0)])
+    assert torch.equal(bits(resident), before)
+    weights.patch([Layer(huge, 1.0)])
+    assert resident["conv_out.bias"].isfinite().all()
