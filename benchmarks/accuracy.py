@@ -85,4 +85,4 @@ def decode_errors(vae, width, height):
         expected = torch.nn.Module.to(copy.deepcopy(vae), torch.float32).decode(latents).sample
     theirs = torch.nn.Module.to(copy.deepcopy(vae), torch.bfloat16).decode(latents.bfloat16()).sample
     ours = load(vae, Decoder)[0](latents=latents)["image"]
-    return {"diffusers bf16": relative_error(theirs, expected), "ours": relative_error(ours, expected)}
+    return {"diffusers": relative_error(theirs, expected), "bf16": relative_error(ours, expected)}

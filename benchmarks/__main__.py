@@ -1,0 +1,69 @@
+"""Time us beside diffusers eager and torch.compile, and measure start-up, memory and numerical error."""
+
+import argparse
+import gc
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+
+from . import accuracy, report, speed
+from .random_models import build
+from .startup import startup
+from .subject import CONFIGS, PRECISIONS, diffusers_pipeline, sized
+from .timing import CUDA, DEVICE, HALF
+
+
+def errors(model):
+    """Against FP32: one step at three sizes, and one decode."""
+    sizes = [sized(*size).values() for size in [(1024, 1024), (1152, 896), (648, 920)]]
+    for name in [model] if model else ["plain", "hostile"]:
+        if model:
+            pipe = diffusers_pipeline(model)
+            unet, vae = pipe.unet, pipe.vae
+        else:
+            unet = build(UNet2DConditionModel, CONFIGS["unet"], 0, name == "hostile", DEVICE, HALF)
+            vae = build(AutoencoderKL, CONFIGS["vae"], 1, name == "hostile", DEVICE)
+        for row in accuracy.step_errors(unet, sizes, PRECISIONS):
+            yield {"model": name, "part": "step"} | row
+        yield {"model": name, "part": "decode"} | accuracy.decode_errors(vae, *sizes[0])
+
+
+PARTS = {
+    "speed": lambda options: speed.headline(options.model, options.torchao),
+    "startup": lambda options: startup(options.model),
+    "error": lambda options: errors(options.model),
+    "sizes": lambda options: speed.sizes(options.model),
+    "workloads": lambda options: speed.workloads(options.model),
+    "sd15": lambda options: speed.sd15(),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["speed", "startup", "error"])
+    parser.add_argument("--model", help="a Hub id or folder (default: full-size SDXL with random weights)")
+    parser.add_argument("--torchao", action="store_true", help="add torch.compile with torchao's FP8")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/out"), help="for the JSON and the chart")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    device = torch.cuda.get_device_name() if CUDA else "CPU, tiny models"
+    setting = {"device": device, "model": options.model or "random weights"}
+    setting |= {name: version(name) for name in ("torch", "diffusers", "transformers")}
+    print(setting)
+    for part in options.parts:
+        rows = []
+        for row in PARTS[part](options):
+            rows.append(row)  # saved as it comes, since a part can take minutes
+            (options.out / f"{part}.json").write_text(json.dumps(setting | {"rows": rows}, indent=1))
+        print(f"\n{part}\n{report.table(rows)}", flush=True)
+        if part == "speed":
+            report.chart(rows, f"SDXL, 1024×1024, 30 steps, {device}", options.out / "speed.png")
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()

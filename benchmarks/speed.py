@@ -1,0 +1,123 @@
+"""Prompt to 8-bit image, beside diffusers in one process."""
+
+import copy
+import statistics
+from functools import partial
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from accel_diffusion.weights.checkpoint import Checkpoint
+
+from . import accuracy, peers
+from .subject import PRECISIONS, accelerated, diffusers_pipeline, draw, sized
+from .timing import CUDA, DEVICE, HALF, graphed, median_ms, seconds
+from .workflow_models import FULL_SD, TINY_SD, random_sd_pipeline
+
+ROUNDS = 5 if CUDA else 1
+COMPILED = "torch.compile + CUDA graphs"
+MODES = {
+    "FP16": (None, 1),
+    "FP8": ("fp8", 1),
+    "FP16, step_cache=2": (None, 2),
+    "FP8, step_cache=3": ("fp8", 3),
+}
+SIZES = [(512, 512), (768, 768), (832, 1216), (1344, 768), (648, 920), (1536, 1536), (2048, 2048)]
+
+
+def peer(pipe, **request):
+    def run():
+        with peers.tuned_cudnn():
+            draw(pipe, **request)
+
+    return run
+
+
+def race(theirs, modes, torchao=False, **request):
+    """Every contender takes its turn in every round, so that all meet the same temperatures."""
+    checkpoint = Checkpoint.from_pipe(theirs)
+    ours = {precision: accelerated(checkpoint, precision=precision) for precision in PRECISIONS}
+    modes = {name: mode for name, mode in modes.items() if mode[0] in ours}
+    runs = {"diffusers eager": peer(theirs, **request)}
+    runs[COMPILED] = peer(peers.compile_pipeline(copy.deepcopy(theirs)), **request)
+    if torchao:
+        runs[f"{COMPILED}, torchao FP8"] = peer(
+            peers.compile_pipeline(copy.deepcopy(theirs), True), **request
+        )
+    runs |= {name: partial(draw, ours[p], step_cache=n, **request) for name, (p, n) in modes.items()}
+
+    first = {name: seconds(run) for name, run in runs.items()}
+    rounds = [{name: 1e3 * seconds(run) for name, run in runs.items()} for _ in range(ROUNDS)]
+    times = {name: [taken[name] for taken in rounds] for name in runs}
+    for name, taken in times.items():
+        row = {"mode": name, "ms": statistics.median(taken), "spread ms": max(taken) - min(taken)}
+        row["x compile"] = statistics.median(times[COMPILED]) / row["ms"]
+        row["x eager"] = statistics.median(times["diffusers eager"]) / row["ms"]
+        if name not in modes:
+            yield row | {"first image s": first[name]}
+            continue
+        with ours[modes[name][0]].timed() as stages:
+            runs[name]()
+        yield row | {"lossy": modes[name] != (None, 1)} | {f"{stage} ms": ms for stage, ms in stages.items()}
+
+
+def headline(model=None, torchao=False):
+    """1024x1024, 30 steps, batch 1."""
+    return race(diffusers_pipeline(model), MODES, torchao)
+
+
+def sd15():
+    """SD 1.5 at 512x512, 30 steps."""
+    theirs = random_sd_pipeline(FULL_SD if CUDA else TINY_SD, device=DEVICE, dtype=HALF)
+    return race(theirs, {"FP16": (None, 1)}, width=512, height=512)
+
+
+def workloads(model=None):
+    checkpoint = Checkpoint.from_pipe(diffusers_pipeline(model))
+    with accelerated(checkpoint) as pipe:
+        turbo = partial(draw, pipe, 512, 512, steps=1, guidance_scale=0.0, negative_prompt=None)
+        yield {"workload": "512x512, 1 step, no guidance, FP16", "ms an image": median_ms(turbo, 21, 3)}
+        latents = torch.randn(1, 4, *(side // 8 for side in sized(1024, 1024).values()), device=DEVICE)
+        decode = partial(pipe.engines["vae_decoder"], latents=latents)
+        yield {"workload": "VAE decode, 1024x1024", "ms an image": median_ms(decode, 11)}
+    with accelerated(checkpoint, precision=PRECISIONS[-1]) as pipe:
+        for batch in (1, 2, 4):
+            ms = median_ms(partial(draw, pipe, steps=20, num_images_per_prompt=batch), 3) / batch
+            name = f"1024x1024, 20 steps, {PRECISIONS[-1]}, batch {batch}"
+            yield {"workload": name, "ms an image": ms, "images a second": 1e3 / ms}
+
+
+@torch.no_grad()
+def sizes(model=None):
+    """One guided FP16 step beside eager in a CUDA graph, and what a size costs the first time it is asked for."""
+    theirs = diffusers_pipeline(model)
+    with accelerated(Checkpoint.from_pipe(theirs)) as pipe:
+        draw(pipe, steps=4)
+        engines = pipe.engines["conditioning"], pipe.engines["unet"]
+        for width, height, batch in [
+            *((*size, 1) for size in SIZES),
+            *((1024, 1024, n) for n in (1, 2, 4, 8)),
+        ]:
+            image = partial(draw, pipe, width, height, steps=4, num_images_per_prompt=batch)
+            extra = seconds(image) - seconds(image)
+            inputs = accuracy.request(engines[0], **sized(width, height), batch=2 * batch)
+            eager = partial(accuracy.their_step, theirs.unet, *inputs)
+            with peers.tuned_cudnn():
+                with FlopCounterMode(display=False) as counter:
+                    eager()
+                eager_ms = _sustained_ms(graphed(eager))
+            ms = _sustained_ms(accuracy.our_step(*engines, *inputs))
+            row = {
+                "size": f"{width}x{height}",
+                "batch": batch,
+                "step ms": ms,
+                "eager in a graph ms": eager_ms,
+            }
+            row |= {"ratio": eager_ms / ms, "ms a TFLOP": ms / counter.get_total_flops() * 1e12}
+            yield row | {"first image, extra s": extra}
+
+
+def _sustained_ms(step):
+    """Back to back for long enough that the GPU settles at its power limit, as it does in a request."""
+    count = max(2, int(150 / median_ms(step, 1))) if CUDA else 1
+    return median_ms(lambda: [step() for _ in range(count)], 1) / count
