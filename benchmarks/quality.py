@@ -9,11 +9,13 @@ import json
 import random
 import statistics
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from accel_diffusion import load_pipeline
 from accel_diffusion.ops.support import interpreted, why_no_kernels
+from accel_diffusion.pipelines import step_cache
 from accel_diffusion.pipelines.samplers import SAMPLERS, make_scheduler
 from accel_diffusion.pipelines.verify import mean_psnr, psnr, ssim, to_diffusers
 from accel_diffusion.weights.loading import load_checkpoint
@@ -23,6 +25,15 @@ from training.scenes import SCENES
 from .timing import CUDA, DEVICE
 
 BATCH = 16
+# Other ways to spend the same number of full steps, as changes to the step_cache module.
+REUSE, EXTRAPOLATE = {"EXTRAPOLATE_FROM": 10**6}, {"EXTRAPOLATE_FROM": 0}
+STRATEGIES = {
+    "every Nth and the second, reused": REUSE | {"full_steps": lambda n, steps: {0, *range(1, steps, n)}},
+    "even from end to end, reused": REUSE | {"CROWDING": 1},
+    "even from end to end, extrapolated": EXTRAPOLATE | {"CROWDING": 1},
+    "crowded at the start, reused": REUSE,
+    "crowded at the start, extrapolated": EXTRAPOLATE,
+}
 
 
 def draw(pipe, scenes, noise, **arguments):
@@ -50,6 +61,12 @@ def score(mode, images, references, scenes):
     return row
 
 
+def modes(strategies):
+    if not strategies:
+        return [("", 1, {}), *((f", step_cache={n}", n, {}) for n in (2, 3))]
+    return [(f", step_cache={n}, {name}", n, changes) for n in (2, 3) for name, changes in STRATEGIES.items()]
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=48, help=f"pictures for each mode, up to {len(SCENES)}")
@@ -60,6 +77,7 @@ def main(argv=None):
         choices=[n for n in SAMPLERS if n not in ("euler-a", "lcm") and "sde" not in n],
     )
     parser.add_argument("--backend", default="auto" if CUDA else "torch")
+    parser.add_argument("--strategies", action="store_true", help="compare ways of step caching instead")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args(argv)
 
@@ -81,11 +99,10 @@ def main(argv=None):
             "demo", backend=options.backend, device=DEVICE, precision=precision, progress=False
         ) as pipe:
             name = precision or str(pipe.dtype).removeprefix("torch.")
-            for interval in (1, 2, 3):
-                images = draw(pipe, scenes, noise, sampler=options.sampler, step_cache=interval, **steps)
-                rows.append(
-                    score(name + f", step_cache={interval}" * (interval > 1), images, references, scenes)
-                )
+            for mode, interval, changes in modes(options.strategies):
+                with patch.dict(vars(step_cache), changes):
+                    images = draw(pipe, scenes, noise, sampler=options.sampler, step_cache=interval, **steps)
+                rows.append(score(name + mode, images, references, scenes))
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
     return rows

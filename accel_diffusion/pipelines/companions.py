@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..engines.builder import EngineBuilder
-from ..errors import InputError, ModelError
+from ..errors import InputError, ModelError, OutOfMemoryError
 from ..models.conditioning import Conditioning
 from ..models.controlnet import ControlNet, Hint
 from ..models.network import Dim
@@ -79,4 +79,9 @@ def refiner_arguments(request: Request, scheduler: Any, refiner_scheduler: Any) 
 def library_model(model: Any, builder: EngineBuilder) -> Any:
     """Our own copy of a transformers model that runs once a request, outside the engines."""
     place = ("cpu", torch.float32) if builder.low_memory else (builder.device, builder.dtype)
-    return torch.nn.Module.to(copy.deepcopy(model), *place).eval().requires_grad_(False)
+    try:
+        return torch.nn.Module.to(copy.deepcopy(model), *place).eval().requires_grad_(False)
+    except torch.OutOfMemoryError:
+        raise OutOfMemoryError(
+            f"The {type(model).__name__} does not fit on {builder.device}. Load with low_memory=True."
+        ) from None

@@ -8,6 +8,7 @@ from torch import Tensor
 from .submodels import Features
 
 CROWDING = 1.3  # above 1, full steps lie closer together at the start, where the layout is decided
+EXTRAPOLATE_FROM = 7  # full steps; with fewer, a line through two of them overshoots
 
 
 def full_steps(interval: int, steps: int) -> set[int]:
@@ -39,7 +40,8 @@ class StepCache:
 
     def keep(self, step: int, outputs: Mapping[str, Tensor]) -> None:
         if "features" in outputs:
-            self._kept = [*self._kept[-1:], (step, outputs["features"])]
+            older = self._kept[-1:] if len(self.full) >= EXTRAPOLATE_FROM else []
+            self._kept = [*older, (step, outputs["features"])]
 
     def clear(self) -> None:
         """The conditioning has changed: the next step is a full one."""

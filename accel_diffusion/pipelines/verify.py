@@ -16,7 +16,7 @@ import transformers
 from PIL import Image, ImageChops, ImageDraw
 from scipy.ndimage import gaussian_filter
 
-from ..errors import InputError
+from ..errors import InputError, OutOfMemoryError
 from ..weights.checkpoint import TOKENIZERS, Checkpoint
 from ..weights.component import Component
 from ..weights.folders import model_class
@@ -88,9 +88,14 @@ def verify(
                 "diffusers cuts prompts at 77 tokens, so the images would differ. Use shorter ones."
             )
         ours, ours_seconds = _draw(pipe, prompts, seed, arguments)
-    reference = to_diffusers(pipe.checkpoint, scheduler, pipe.device, pipe.dtype)
     common = {name: value for name, value in arguments.items() if name not in ("sampler", "step_cache")}
-    theirs, their_seconds = _draw(reference, prompts, seed, common)
+    try:
+        reference = to_diffusers(pipe.checkpoint, scheduler, pipe.device, pipe.dtype)
+        theirs, their_seconds = _draw(reference, prompts, seed, common)
+    except torch.OutOfMemoryError:
+        raise OutOfMemoryError(
+            f"diffusers ran out of memory on {pipe.device}. Verify a smaller size."
+        ) from None
 
     pairs = list(zip(theirs, ours, strict=True))
     rows = [Row(prompts[i], seed + i, psnr(*pair), ssim(*pair)) for i, pair in enumerate(pairs)]
@@ -106,6 +111,8 @@ def to_diffusers(checkpoint: Checkpoint, scheduler: Any, device: torch.device, d
     parts["scheduler"] = scheduler
     if checkpoint.family == "sd":
         extras = {"safety_checker": None, "feature_extractor": None} | checkpoint.extras
+        if extras["safety_checker"]:
+            extras["safety_checker"].to(device, dtype)
         pipe = diffusers.StableDiffusionPipeline(**parts, **extras, requires_safety_checker=False)
     else:
         zeros = checkpoint.config["force_zeros_for_empty_prompt"]
@@ -113,7 +120,7 @@ def to_diffusers(checkpoint: Checkpoint, scheduler: Any, device: torch.device, d
             **parts, force_zeros_for_empty_prompt=zeros, add_watermarker=False
         )
     pipe.set_progress_bar_config(disable=True)
-    return pipe.to(device, dtype, silence_dtype_warnings=True)
+    return pipe
 
 
 def psnr(first: Image.Image, second: Image.Image) -> float:

@@ -1,6 +1,7 @@
 """Text-to-image against diffusers, within 2/255."""
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from diffusers.callbacks import SDXLCFGCutoffCallback
@@ -199,3 +200,9 @@ def test_from_pretrained(tmp_path):
     options = {"backend": "torch", "device": "cpu", "torch_dtype": torch.float32}
     with AcceleratedSDXLPipeline.from_pretrained(tmp_path, unet=unet, **options).to("cpu") as pipe:
         assert_parity(for_task(tiny(), unet=unet), pipe)
+
+
+def test_each_image_of_a_batch_gets_its_own_size_conditioning():
+    sizes = {"negative_original_size": (32, 48), "negative_target_size": (256, 256)}
+    batch = run(ours(), **sizes, seed=[1, 2], num_images_per_prompt=2)
+    assert_close(batch, np.concatenate([run(tiny(), **sizes, seed=seed) for seed in (1, 2)]))

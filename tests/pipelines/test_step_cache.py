@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from diffusers.callbacks import SDXLCFGCutoffCallback
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,6 +35,11 @@ def test_only_the_deep_features_are_reused(interval, backend):
     actual = run(accelerate(tiny(), backend=backend, step_cache=interval), num_inference_steps=STEPS)
     assert_close(actual, run_cached(tiny(), interval))
     assert (actual != run(ours(), num_inference_steps=STEPS)).mean() > 0.03
+
+
+def test_extrapolated_features(monkeypatch):
+    monkeypatch.setattr("accel_diffusion.pipelines.step_cache.EXTRAPOLATE_FROM", 2)
+    assert_close(run(ours(), step_cache=2, num_inference_steps=STEPS), run_cached(tiny(), 2))
 
 
 def test_with_inpainting():
@@ -70,9 +76,9 @@ def test_cost(interval, steps):
     assert steps - 1 in full or steps < interval
 
 
-def test_features_are_extrapolated():
-    cache = StepCache(3, 30)
-    assert sorted(cache.full) == [0, 1, 4, 6, 9, 12, 15, 18, 22, 25, 29]
+@pytest.mark.parametrize(("steps", "expected"), [(30, 50), (12, 40)])
+def test_features_are_extrapolated_if_full_steps_are_many(steps, expected):
+    cache = StepCache(3, steps)
     for step in (1, 4):
         cache.keep(step, {"features": torch.tensor(10.0 * step)})
-    assert cache.feeds(5)["features"] == pytest.approx(50)
+    assert cache.feeds(5)["features"] == pytest.approx(expected)
