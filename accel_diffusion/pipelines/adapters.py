@@ -43,7 +43,7 @@ class AdapterMixin:
         """Load a file, a folder, a Hub id or a state dict, and return the adapter's name.
 
         hotswap: replace the adapter of that name.
-        activate: use it, alone and at weight 1, as diffusers does. If False, no weight changes yet.
+        activate: use it, alone and at weight 1. If False, no weight changes yet.
         """
         with self.lock:
             now = self._selection
@@ -189,7 +189,6 @@ class AdapterMixin:
             except (OutOfMemoryError, torch.OutOfMemoryError):
                 for weights in self._weight_maps().values():  # so that a second try has their room
                     weights.drop_pristine()
-                    weights.frugal = weights.frugal or bool(self._selection.loaded)
                 raise
 
     def release_adapters(self) -> None:
@@ -202,7 +201,10 @@ class AdapterMixin:
         return AdapterReader(self.checkpoint, self._weight_maps())
 
     def _weight_maps(self) -> dict[str, WeightMap]:
-        return {name: self.builder.weights(self.submodels[name]) for name in PARTS if name in self.submodels}
+        maps = {name: self.builder.weights(self.submodels[name]) for name in PARTS if name in self.submodels}
+        for weights in maps.values():
+            weights.frugal = self.builder.low_memory
+        return maps
 
     def _select(self, selection: Selection) -> None:
         self._merge(selection)

@@ -14,6 +14,8 @@ _OPENERS = {")": "(", "]": "["}
 
 def parse_emphasis(prompt: str) -> list[list[Run]]:
     """The sections between BREAKs, each as runs of equal weight. A bracket without a partner is text."""
+    if tag := re.search(r"<(?:lora|lyco):[^<>]{1,200}>", prompt):
+        raise InputError(f"A prompt cannot load a LoRA. Remove {tag[0]!r}, and use --lora or loras= instead.")
     texts: list[str | None] = []  # None is a BREAK
     weights: list[float] = []
     opened: dict[str, list[int]] = {"(": [], "[": []}

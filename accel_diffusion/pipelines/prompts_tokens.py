@@ -1,6 +1,7 @@
 """From text to the chunks of tokens that one CLIP encoder reads."""
 
 import re
+from collections.abc import Collection
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
@@ -65,24 +66,16 @@ class Chunker:
         )
 
     def _tokenize(self, text: str, weight: float) -> list[Token]:
-        tokens = []
-        for i, piece in enumerate(self._split(text)):
+        tokens, embeddings = [], self.embeddings  # read once: another thread may replace it
+        for i, piece in enumerate(_split(text, embeddings)):
             if i % 2:
-                tokens += [Token(-1, weight, vector) for vector in self.embeddings[piece]]
+                tokens += [Token(-1, weight, vector) for vector in embeddings[piece]]
             else:
                 ids = self.backend.encode(piece, add_special_tokens=False).ids
                 tokens += [
                     Token(id, weight) for first in ids for id in (first, *self._followers.get(first, ()))
                 ]
         return tokens
-
-    def _split(self, text: str) -> list[str]:
-        """Text and triggers in turn. A trigger does not match inside a longer word."""
-        if not self.embeddings:
-            return [text]
-        triggers = "|".join(map(re.escape, sorted(self.embeddings, key=len, reverse=True)))
-        edge = r"(?:(?<!\w)|(?!\w))"
-        return re.split(f"{edge}({triggers}){edge}", text.lower())
 
     def _cut(self, tokens: list[Token]) -> int:
         """Where the first chunk ends: at a late comma, else between words, else where it is full."""
@@ -95,3 +88,12 @@ class Chunker:
                 if pieces[cut - 1].endswith(ending):
                     return cut
         return room
+
+
+def _split(text: str, triggers: Collection[str]) -> list[str]:
+    """Text and triggers in turn. A trigger does not match inside a longer word."""
+    if not triggers:
+        return [text]
+    choices = "|".join(map(re.escape, sorted(triggers, key=len, reverse=True)))
+    edge = r"(?:(?<!\w)|(?!\w))"
+    return re.split(f"{edge}({choices}){edge}", text.lower())

@@ -82,7 +82,7 @@ class Repository:
         if not (self.root or self._options.get("local_files_only")):
             with self._explained():
                 access = {key: self._options.get(key) for key in ("revision", "token")}
-                paths = map(Path, huggingface_hub.list_repo_files(self.name, **access))
+                paths = map(Path, huggingface_hub.HfApi().list_repo_files(self.name, **access))
                 return [p.name for p in paths if p.parent == Path(self.subfolder) and p.suffix in SUFFIXES]
         root = self.root or self._snapshot([])
         files = (root / self.subfolder).glob("*") if root else ()

@@ -1,8 +1,10 @@
 """Reads an adapter file against a model. Every tensor in it finds its place, or the file is refused."""
 
+import gc
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +21,7 @@ from .lora_algorithms import MisfitError, Parts, PeftSettings, read_changes
 from .lora_names import REFUSED, Modules, split_key
 from .lora_spec import check_strength
 from .merging import Change, Layer
-from .weight_map import WeightMap, has_room
+from .weight_map import WeightMap, carve, spaces
 
 Changes = dict[str, Change]
 _FAMILIES = {768: "SD 1.5", 1024: "SD 2", 1280: "the SDXL refiner", 2048: "SDXL"}  # by the text's width
@@ -31,6 +33,18 @@ class Adapter:
     embeddings: dict[str, Embedding]  # bundled textual inversions, by trigger
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A file's many short-lived objects would set off a full collection, which takes longer than a load."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class AdapterReader:
     """Reads adapters for one model, onto the devices and into the types of its weight maps."""
 
@@ -38,6 +52,7 @@ class AdapterReader:
         self.checkpoint, self.maps = checkpoint, maps
         self.modules = Modules(checkpoint.components)
 
+    @_uncollected()
     def __call__(
         self, source: Source | Mapping[str, Any], weight_name: str | None = None, **hub: Any
     ) -> Adapter:
@@ -162,24 +177,29 @@ def _open(source: Any, weight_name: str | None, hub: dict[str, Any]) -> tuple[st
 
 
 def _place(changes: Changes, weights: WeightMap, what: str) -> None:
-    """Move the tensors of `changes` into one new block, in one upload, and check them in one pass."""
+    """Copy the tensors of `changes` into one block, and check them in one pass, with one wait."""
     owned = [(name, tensor) for name, change in changes.items() for tensor in _tensors_of(change)]
-    dtype = torch.float32 if weights.device.type == "cpu" else weights.dtype
-    block = torch.cat([tensor.to("cpu", dtype).reshape(-1) for _, tensor in owned])
-    if not weights.frugal and has_room(weights.device, block.nbytes):
-        block = block.to(weights.device)
+    shapes = [tensor.shape for _, tensor in owned]
+    block = weights.allocate(shapes)
+    if block is None:
+        dtype = torch.float32 if weights.device.type == "cpu" else weights.dtype
+        block = torch.zeros(sum(spaces(shapes)), device="cpu", dtype=dtype)
+    copies = carve(block, shapes)
+    # Straight from the mapped file: gathering on the host first would cost more than it saved.
+    for copy, (_, tensor) in zip(copies, owned, strict=True):
+        copy.copy_(tensor, non_blocking=block.is_cuda)
     peak = torch.stack(block.aminmax()).abs().max().item()
     if not math.isfinite(peak):
-        name = next(name for name, tensor in owned if not tensor.to(dtype).isfinite().all())
+        name = next(name for (name, _), copy in zip(owned, copies, strict=True) if not copy.isfinite().all())
         raise ModelError(f"{what} holds NaN or infinity, for {name}. Its training failed: use another file.")
 
-    pieces = iter(block.split([tensor.numel() for _, tensor in owned]))
+    pieces = iter(copies)
     for change in changes.values():
-        change.terms = tuple([tuple([next(pieces).view(t.shape) for t in term]) for term in change.terms])
+        change.terms = tuple([tuple([next(pieces) for _ in term]) for term in change.terms])
         reaches = [peak if len(term) == 1 else term[1].shape[0] * peak * peak for term in change.terms]
         change.reach = abs(change.scale) * math.prod(reaches)
         if change.magnitude is not None:
-            change.magnitude = next(pieces).view(change.magnitude.shape)
+            change.magnitude = next(pieces)
             change.reach += peak
 
 

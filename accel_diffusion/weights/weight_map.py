@@ -1,7 +1,7 @@
 """From a component's parameters to engine tensors. Loading, adapters and refitting all come through here."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -21,6 +21,16 @@ def has_room(device: torch.device, size: int) -> bool:
     return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] - size >= HEADROOM
 
 
+def spaces(shapes: Iterable[Sequence[int]]) -> list[int]:
+    return [-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes]
+
+
+def carve(block: Tensor, shapes: Collection[Sequence[int]]) -> list[Tensor]:
+    """Tensors of these shapes in one block, which is much quicker to allocate than a thousand small ones."""
+    pieces = zip(block.split(spaces(shapes)), shapes, strict=True)
+    return [piece[: math.prod(shape)].view(shape) for piece, shape in pieces]
+
+
 class WeightMap:
     """One component's tensors on one device, shared by every engine built on it."""
 
@@ -29,7 +39,7 @@ class WeightMap:
         self.revision = 0  # engines that keep their own copy of the weights watch this
         self.layers: list[Layer] = []
         self.patches: Mapping[str, Uses] = {}  # `layers`, by parameter
-        self.frugal = False  # never keep pristine parameters on the device
+        self.frugal = False  # keep adapters and pristine parameters on the host, whatever the room
         self._merge = Merger()
         self._resident: dict[str, tuple[Recipe, Tensor]] = {}
         # Where each parameter went: into rows of resident tensors as it is, or through recipes, by key.
@@ -83,9 +93,18 @@ class WeightMap:
         self.revision += bool(changed)
         self._unsure.clear()
 
+    def allocate(self, shapes: Iterable[Sequence[int]]) -> Tensor | None:
+        """A block of zeros to `carve`, or None if the device is short of room."""
+        size = sum(spaces(shapes))
+        if self.frugal or not has_room(self.device, size * self.dtype.itemsize):
+            return None
+        return torch.zeros(size, device=self.device, dtype=self.dtype)
+
     def drop_pristine(self) -> None:
         """Free the pristine copies on the device. The host still has them."""
-        self._kept.clear()
+        if self._kept:
+            self._kept.clear()
+            torch.cuda.empty_cache()
 
     def release(self) -> None:
         for table in (self._resident, self._rows, self._derived, self._shuffled, self._kept):
@@ -135,13 +154,11 @@ class WeightMap:
         shapes = {name: self.component.shapes[name] for name in needed if name not in self._kept}
         if not shapes:
             return
-        sizes = [-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes.values()]
-        if self.frugal or not has_room(self.device, sum(sizes) * self.dtype.itemsize):
+        block = self.allocate(shapes.values())
+        if block is None:
             self.component.check_files()
             return
-        block = torch.empty(sum(sizes), device=self.device, dtype=self.dtype)
-        for (name, shape), space in zip(shapes.items(), block.split(sizes), strict=True):
-            copy = space[: math.prod(shape)].view(shape)
+        for name, copy in zip(shapes, carve(block, shapes.values()), strict=True):
             intact = name not in self.patches and name not in self._unsure
             if intact and name in self._rows:  # far quicker than an upload
                 copy.copy_(self._rows[name][0])

@@ -2,16 +2,20 @@
 
 import copy
 import gc
+import runpy
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from accel_diffusion import AcceleratedSDXLPipeline
 from accel_diffusion.errors import InputError, ModelError
+from benchmarks import lora as benchmark
 from benchmarks.random_models import random_pipeline
 from tests.weights import lora_files as files
 
@@ -44,7 +48,7 @@ def loras(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras")
     a = files.with_peft(base, 1, lora_alpha=8)
     b = files.with_peft(base, 2, {"unet": files.UNET, "text_encoder_2": files.TEXT}, r=7, lora_alpha=7)
-    save_file(files.kohya_state(b, alpha=3.0), folder / "b.safetensors")
+    save_file(files.kohya_state(b, alpha=6.0), folder / "b.safetensors")
     return {"a": files.save_as_diffusers(a, folder / "a"), "b": folder / "b.safetensors"}
 
 
@@ -242,3 +246,18 @@ def test_bundled_embeddings_come_and_go_with_their_lora(base, pipe):
     pipe.load_lora_weights(state)
     pipe.load_textual_inversion(VECTORS, "hero")
     assert np.array_equal(draw(pipe, **call), bundled)
+
+
+def test_the_recipe_outlines_the_demos_circle(tmp_path):
+    recipe = runpy.run_path(str(Path(__file__).parents[2] / "pipelines/lora.py"))
+    recipe["main"](output=tmp_path / "lora.png", backend="torch")
+    panels = np.split(np.asarray(Image.open(tmp_path / "lora.png")), 3, axis=1)
+    none, part, whole = ((panel.max(axis=2) < 70).mean() for panel in panels)  # the share of black pixels
+    assert none == 0 < part < whole and whole > 0.1
+    red = (panels[2][..., 0] > 180) & (panels[2][..., 1:].max(axis=2) < 90)
+    assert red.mean() > 0.08
+
+
+def test_the_benchmark_runs():
+    results = benchmark.main(["--tiny", "--backend", "torch", "--no-diffusers"])
+    assert results["back to the first LoRA: same bits"] and results["back to none: same bits"]

@@ -171,12 +171,19 @@ def test_no_token_is_lost(pipe, encoder, words):
         ({"prompt": "a", "clip_skip": 3}, "from 0 to 2"),
         ({"prompt": "red " * 1300}, "18 chunks"),
         ({"prompt": "(a:1000)", "emphasis": True}, "weight of 1000"),
+        ({"prompt": "a <lora:style:0.8>", "emphasis": True}, "cannot load a LoRA"),
         ({"prompt": "(" * 100, "emphasis": True}, "nests"),
     ],
 )
 def test_bad_arguments(encoder, arguments, message):
-    with pytest.raises(InputError, match=message):
-        encoder(guided=True, **arguments)
+    for call in (encoder, encoder.check):
+        with pytest.raises(InputError, match=message):
+            call(guided=True, **arguments)
+
+
+def test_the_negative_may_skip_layers_too(encoder):
+    out = encoder("red", negative_prompt="red", guided=True, clip_skip=1, negative_clip_skip=1)
+    assert torch.equal(out.embeds, out.negative_embeds)
 
 
 def test_a_negative_without_effect_is_reported(encoder):

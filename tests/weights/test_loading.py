@@ -7,8 +7,10 @@ import huggingface_hub
 import pytest
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
+from transformers import CLIPConfig, CLIPImageProcessorPil
 
 from accel_diffusion.errors import InputError, ModelError
 from accel_diffusion.weights.checkpoint import Checkpoint
@@ -166,3 +168,19 @@ def test_from_pipe_copies_and_refuses_what_it_cannot_follow():
     pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))
     with pytest.raises(ModelError, match=r"wrapped by PEFT .*to_q.base_layer"):
         Checkpoint.from_pipe(pipe)
+
+
+def test_a_folders_safety_checker_loads_unless_it_is_left_out(pipe, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32}, projection_dim=8)
+    checker = StableDiffusionSafetyChecker(config)
+    unet = build(
+        UNet2DConditionModel, TINY["unet"] | {"cross_attention_dim": 32, "addition_embed_type": None}
+    )
+    parts = pipe.vae, pipe.text_encoder, pipe.tokenizer, unet, pipe.scheduler
+    StableDiffusionPipeline(*parts, checker, CLIPImageProcessorPil()).save_pretrained(
+        tmp_path, variant="fp16"
+    )
+    loaded = load_checkpoint(tmp_path).extras["safety_checker"]
+    torch.testing.assert_close(loaded.state_dict(), checker.state_dict())
+    assert not load_checkpoint(tmp_path, safety_checker=None).extras

@@ -342,6 +342,6 @@ def test_full_size_sdxl_matches_its_folder_form(tmp_path, save):
             torch.equal(file.components[name].parameters[k], v) for k, v in component.parameters.items()
         )
     for source in (path, tmp_path / "folder"):
-        with load_pipeline(source, backend="torch") as ours:
+        with load_pipeline(source, backend="torch", dtype=torch.float16) as ours:
             images.append(draw(ours, num_inference_steps=1))
     assert np.array_equal(*images)
