@@ -4,10 +4,11 @@
     python -m benchmarks.export --backend onnxruntime
 
 Each submodel runs in its own process, on an empty cache, and is stopped if it passes --limit-gib.
-Memory is the whole process's, with the FP16 checkpoint in it.
+The FP16 checkpoint is mapped from a file, as a real one is. Memory is the process's, less mapped files.
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -41,7 +42,7 @@ OWNERS = {"conditioning": "unet", "vae_decoder": "vae", "vae_encoder": "vae"}
 NAMES = ("text_encoder", "text_encoder_2", "conditioning", "vae_decoder", "vae_encoder", "unet")
 
 
-def random_submodels(configs, names=NAMES, seed=0):
+def random_submodels(configs, names, folder):
     """Straight into FP16, and with storage only for the components that `names` need."""
     components = {}
     for part, kind in KINDS.items():
@@ -49,26 +50,35 @@ def random_submodels(configs, names=NAMES, seed=0):
             model = kind(CLIPTextConfig(**configs[part])) if "text" in part else kind(**configs[part])
         config = model.config.to_dict() if "text" in part else dict(model.config)
         if part in (OWNERS.get(name, name) for name in names):
-            randomise(torch.nn.Module.to(model, torch.float16).to_empty(device="cpu"), seed)
-        components[part] = Component.from_tensors(kind, config, model.state_dict(), part)
+            randomise(torch.nn.Module.to(model, torch.float16).to_empty(device="cpu"))
+            torch.save(model.state_dict(), file := f"{folder}/{part}.pt")
+            tensors = torch.load(file, mmap=True)
+        else:
+            tensors = model.state_dict()
+        components[part] = Component.from_tensors(kind, config, tensors, part)
     found = submodels(SimpleNamespace(components=components, family="sdxl"))
     return {name: found[name] for name in names}
 
 
+def held():
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 @contextmanager
 def measured(submodel, stage, limit_gib):
-    process, done, row = psutil.Process(), threading.Event(), {"submodel": submodel, "stage": stage}
-    start, cpu_start, peak = time.perf_counter(), time.process_time(), process.memory_info().rss
+    done, row = threading.Event(), {"submodel": submodel, "stage": stage}
+    start, cpu_start, peak = time.perf_counter(), time.process_time(), held()
 
     def report(**more):
         times = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
-        memory = {"peak_gib": peak / 2**30, "after_gib": process.memory_info().rss / 2**30}
+        memory = {"peak_gib": peak / 2**30, "after_gib": held() / 2**30}
         print(json.dumps(row | {k: round(v, 1) for k, v in (times | memory).items()} | more), flush=True)
 
     def watch():
         nonlocal peak
         while not done.wait(0.05):
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, held())
             if peak > limit_gib * 2**30:
                 report(stopped=f"past {limit_gib} GiB")
                 os._exit(1)
@@ -80,7 +90,8 @@ def measured(submodel, stage, limit_gib):
 
 
 def measure(name, arguments, folder):
-    [submodel] = random_submodels(TINY if arguments.tiny else FULL, [name]).values()
+    [submodel] = random_submodels(TINY if arguments.tiny else FULL, [name], folder).values()
+    gc.collect()
     tensorrt = arguments.backend != "onnxruntime"
     profiles = [Profile(1, 1024, 1024, 77, guidance=True)] if arguments.static else []
     options = BuildOptions(profiles=profiles)

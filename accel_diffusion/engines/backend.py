@@ -48,6 +48,6 @@ class Backend(ABC):
     ) -> list[list[Timing]]:
         """Each run's layers, in order."""
 
-    def versions(self) -> dict[str, str]:
-        """Of the libraries that do the arithmetic."""
-        return {"torch": str(torch.__version__)}
+    @abstractmethod
+    def identify(self, submodel: Submodel, weights: WeightMap) -> list[str]:
+        """What decides an engine's speed, other than its device and its inputs."""

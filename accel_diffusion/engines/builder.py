@@ -20,6 +20,7 @@ from .onnx.graph import OnnxGraph
 from .options import BuildOptions
 from .slab import Slab
 from .submodel import Submodel
+from .tensorrt import library
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -59,8 +60,8 @@ class EngineBuilder:
         self.cache = EngineCache(engine_dir)
 
         names = set(self.choices.values())
-        scratch = cuda_graphs or any(FOLDERS[name] == "tensorrt" for name in names)
-        self._owns_slab = slab is None and scratch and self.device.type == "cuda"
+        plans = any(FOLDERS[name] == "tensorrt" for name in names) and bool(library.gpu_of(self.device))
+        self._owns_slab = slab is None and (plans or (cuda_graphs and self.device.type == "cuda"))
         self.slab = Slab(self.device) if self._owns_slab else slab
         shared = self.device, self.cache, self.options, self.slab, cuda_graphs, progress, bool(precision)
         self._backends = {name: backend_class(name)(name, *shared) for name in names}

@@ -22,6 +22,7 @@ from platformdirs import user_cache_path
 from ..errors import BackendError, InputError
 
 log = logging.getLogger(__name__)
+Content = bytes | memoryview
 FORMAT = 1
 DEFAULT_LIMIT_GIB = 20
 SUFFIXES = {
@@ -101,15 +102,16 @@ class EngineCache:
             os.utime(manifest, ns=(time.time_ns(),) * 2)
         return data
 
-    def fetch(self, key: Key, make: Callable[[], bytes]) -> bytes:
+    def fetch(self, key: Key, make: Callable[[], Content]) -> Content:
         """The entry's content, made first if need be. Of several processes that ask at once, one makes it."""
-        if (data := self.read(key)) is None:
+        data: Content | None = self.read(key)
+        if data is None:
             with self._locked(key.stem):
                 if (data := self.read(key)) is None:
                     self._store(key, data := make())
         return data
 
-    def fetch_file(self, key: Key, make: Callable[[], bytes]) -> Path:
+    def fetch_file(self, key: Key, make: Callable[[], Content]) -> Path:
         """Like `fetch`, for callers that need the file itself."""
         self.fetch(key, make)
         if not (self.folder / f"{key.stem}.manifest").exists():
@@ -194,7 +196,7 @@ class EngineCache:
                 stack.enter_context(self._lock(stem))
             yield
 
-    def _store(self, key: Key, data: bytes) -> None:
+    def _store(self, key: Key, data: Content) -> None:
         record = {"format": FORMAT, "sha256": hashlib.sha256(data).hexdigest(), "facts": key.facts}
         manifest, partial = (self.folder / f"{key.stem}.{suffix}" for suffix in ("manifest", "partial"))
         try:

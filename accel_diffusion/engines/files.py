@@ -139,7 +139,7 @@ def _build(
     device: torch.device,
     cache: EngineCache,
     shown: bool,
-) -> bytes:
+) -> memoryview:
     from .tensorrt.build import PlanBuilder
 
     with stage(f"Building {path.name} with {library.version}", shown) as bars:

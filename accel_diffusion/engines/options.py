@@ -57,7 +57,7 @@ PROFILE_SIZES = {"batch": (1, 256), "height": (8, 16384), "width": (8, 16384), "
 @dataclass(frozen=True)
 class BuildOptions:
     # Both ONNX backends
-    opset: int = 22
+    opset: int | None = None
     extra_outputs: Mapping[str, Sequence[str]] = field(default_factory=dict)  # submodel -> layers or tensors
     plugins: Sequence[Path | str] = ()
     # ONNX Runtime
@@ -68,7 +68,7 @@ class BuildOptions:
     tactic_sources: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if type(self.opset) is not int or self.opset not in OPSETS:
+        if self.opset is not None and (type(self.opset) is not int or self.opset not in OPSETS):
             raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset!r}.")
         level = self.optimization_level
         if level is not None and (type(level) is not int or not 0 <= level <= 5):
@@ -76,11 +76,11 @@ class BuildOptions:
         if not isinstance(self.extra_outputs, Mapping):
             raise InputError("extra_outputs must map each submodel's name to a list of layers.")
         for name, layers in self.extra_outputs.items():
-            _check_list(f"extra_outputs.{name}", layers, str)
-        _check_list("plugins", self.plugins, str, Path)
-        _check_list("providers", self.providers, str)
-        _check_list("profiles", self.profiles, Profile)
-        _check_list("tactic_sources", () if self.tactic_sources is None else self.tactic_sources, str)
+            check_list(f"extra_outputs.{name}", layers, str)
+        check_list("plugins", self.plugins, str, Path)
+        check_list("providers", self.providers, str)
+        check_list("profiles", self.profiles, Profile)
+        check_list("tactic_sources", () if self.tactic_sources is None else self.tactic_sources, str)
         for plugin in self.plugins:
             if not Path(plugin).is_file():
                 raise InputError(f"The plugin library {plugin} does not exist.")
@@ -97,6 +97,6 @@ class BuildOptions:
                 raise InputError(f"{name} is for the {wanted} backend, not {chosen}.")
 
 
-def _check_list(name: str, values: Any, *kinds: type) -> None:
+def check_list(name: str, values: Any, *kinds: type) -> None:
     if not isinstance(values, list | tuple) or not all(isinstance(value, kinds) for value in values):
         raise InputError(f"{name} must be a list of {kinds[0].__name__}, not {values!r}.")

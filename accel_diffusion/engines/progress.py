@@ -19,7 +19,7 @@ def stage(label: str, shown: bool) -> Iterator[Progress]:
     bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
     bars.add_task(label, total=None)
     start = time.perf_counter()
-    log.info("%s", label)
+    log.debug("%s", label)
     if console.is_terminal and shown:
         bars.start()
     try:

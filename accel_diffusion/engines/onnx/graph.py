@@ -1,14 +1,9 @@
 """A submodel's ONNX graph and its cached stages. Nothing of ONNX is imported until a stage has to run."""
 
 import gc
-import hashlib
-import inspect
 import json
-from collections.abc import Iterator, Mapping
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,58 +12,37 @@ from ...errors import BackendError
 from ...ops.reference import Ops
 from ...weights.weight_map import WeightMap
 from ..backend import Backend
-from ..cache import Key, fingerprint
+from ..cache import Key
+from ..identity import architecture, source_hash
 from ..progress import stage
 from ..submodel import Submodel
 
-PACKAGE = Path(__file__).parents[2]
-
-
-class _Watched(Mapping[str, Any]):
-    """A config that notes what is read from it: fine-tunes differ in values that no network reads."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config, self.read = config, dict[str, str]()
-
-    def __getitem__(self, key: str) -> Any:
-        self.read[key] = json.dumps(self.config.get(key), default=str)
-        return self.config[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.config)
-
-    def __len__(self) -> int:
-        return len(self.config)
-
-
-@cache
-def _source_hash(network_file: str) -> str:
-    files = [*PACKAGE.glob("models/*.py"), *PACKAGE.glob("engines/onnx/*.py"), PACKAGE / "ops/reference.py"]
-    texts = [path.read_text("utf-8") for path in [*sorted(files), Path(network_file)] if path.is_file()]
-    return hashlib.sha256("".join(texts).encode()).hexdigest()
-
-
-def architecture(submodel: Submodel) -> str:
-    """A hash of all that decides a submodel's arithmetic, except the values of its weights."""
-    config, shapes = _Watched(submodel.component.config), submodel.component.shapes
-    network = submodel.kind(config, shapes, Ops(), **submodel.options)
-    tensors = [[key, [shapes[name] for name in recipe.sources]] for key, recipe in network.recipes.items()]
-    code = [type(network).__qualname__, _source_hash(inspect.getfile(type(network)))]
-    return fingerprint([code, config.read, repr(sorted(submodel.options.items())), tensors])
+OPSET = 22  # the first with BF16 convolutions
 
 
 class OnnxGraph:
     def __init__(self, submodel: Submodel, weights: WeightMap, backend: Backend) -> None:
         self.submodel, self.weights, self.name = submodel, weights, submodel.name
-        self.cache, self.progress, self.opset = backend.cache, backend.progress, backend.options.opset
+        self.cache, self.progress, self.opset = (
+            backend.cache,
+            backend.progress,
+            backend.options.opset or OPSET,
+        )
         self.network = submodel.network(Ops())
         self.extra_outputs = list(dict.fromkeys(backend.options.extra_outputs.get(self.name, ())))
         providers = list(backend.options.providers) or [f"{backend.device.type.upper()}ExecutionProvider"]
         self.fuse = backend.name == "onnxruntime" and providers == ["CPUExecutionProvider"]
 
-        traced = {"architecture": architecture(submodel), "dtype": str(weights.dtype), "opset": self.opset}
+        traced = {
+            "architecture": architecture(submodel),
+            "exporter": source_hash("engines/onnx/*.py"),
+            "dtype": str(weights.dtype),
+        }
         self.facts = traced | {"extra_outputs": self.extra_outputs}  # what the graph computes
-        tools = {"tools": [str(torch.__version__), *map(version, ("onnxscript", "onnx-ir"))]}
+        tools = {
+            "opset": self.opset,
+            "tools": [str(torch.__version__), *map(version, ("onnxscript", "onnx-ir"))],
+        }
         self.export_key = Key(self.name, "export", traced | tools)
         self.key = Key(self.name, "optimized", self.facts | tools | {"fuse": self.fuse})
 
@@ -80,7 +54,7 @@ class OnnxGraph:
 
     def model(self) -> bytes:
         """The optimised graph, without its weights."""
-        return self.cache.fetch(self.key, self._optimize)
+        return bytes(self.cache.fetch(self.key, self._optimize))
 
     def weight_names(self) -> list[str]:
         """The recipes that the graph reads."""
@@ -88,7 +62,7 @@ class OnnxGraph:
         def read() -> bytes:
             return json.dumps(list(self._offsets())).encode()
 
-        return list(json.loads(self.cache.fetch(Key(self.name, "names", self.key.facts), read)))
+        return list(json.loads(bytes(self.cache.fetch(Key(self.name, "names", self.key.facts), read))))
 
     def weight(self, name: str) -> Tensor:
         """An initialiser's present value, laid out as ONNX has it."""
@@ -131,7 +105,7 @@ class OnnxGraph:
             return model
 
     def _optimize(self) -> bytes:
-        exported = self.cache.fetch(self.export_key, self._export)
+        exported = bytes(self.cache.fetch(self.export_key, self._export))
         with stage(f"Optimising {self.name}", self.progress):
             from .optimize import optimize
 

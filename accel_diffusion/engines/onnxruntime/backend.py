@@ -51,9 +51,9 @@ class OnnxRuntimeBackend(Backend):
         count = len(timings) // runs
         return [timings[run * count : (run + 1) * count] for run in range(runs)]
 
-    def versions(self) -> dict[str, str]:
+    def identify(self, submodel: Submodel, weights: WeightMap) -> list[str]:
         providers = choose_providers(self.options, self.device)
-        return {"onnxruntime": ort.__version__, "providers": ",".join(providers)}
+        return [OnnxGraph(submodel, weights, self).key.stem, ort.__version__, *providers]
 
 
 BACKEND = OnnxRuntimeBackend

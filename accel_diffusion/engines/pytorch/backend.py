@@ -1,13 +1,18 @@
-"""Nothing to build: kernels compile, and graphs are captured, when an engine first runs."""
+"""No file is built: kernels compile, and graphs are captured, when an engine first runs."""
 
 from importlib.metadata import version
 
+import torch
 from torch import Tensor
 
 from ...ops.reference import Ops
 from ...weights.weight_map import WeightMap
 from ..backend import Backend, Timing
 from ..engine import Engine
+from ..identity import architecture, source_hash
+from ..options import Profile
+from ..progress import stage
+from ..sizes import typical_feeds
 from ..slab import Slab
 from ..submodel import Submodel
 from .engine import TorchEngine
@@ -15,6 +20,12 @@ from .tracing import time_operations
 
 
 class TorchBackend(Backend):
+    def build(self, submodel: Submodel, weights: WeightMap) -> None:
+        """Fill Triton's own cache, by running once."""
+        if self.name == "triton" and self.device.type == "cuda":
+            with stage(f"Compiling {submodel.name}", self.progress), self.load(submodel, weights) as engine:
+                engine.run(typical_feeds(submodel.network(Ops()), Profile(), weights.dtype))
+
     def load(self, submodel: Submodel, weights: WeightMap) -> Engine:
         def make(slab: Slab | None) -> Engine:
             return TorchEngine(submodel, self._ops(), weights, self.device, slab)
@@ -29,8 +40,11 @@ class TorchBackend(Backend):
     ) -> list[list[Timing]]:
         return time_operations(submodel, self._ops(), weights, self.device, feeds, runs)
 
-    def versions(self) -> dict[str, str]:
-        return super().versions() | ({"triton": version("triton")} if self.name == "triton" else {})
+    def identify(self, submodel: Submodel, weights: WeightMap) -> list[str]:
+        kernels = (
+            [version("triton"), source_hash("ops/**/*.py"), str(self.fp8)] if self.name == "triton" else []
+        )
+        return [architecture(submodel), str(torch.__version__), str(weights.device), *kernels]
 
     def _ops(self) -> Ops:
         if self.name == "torch":

@@ -17,18 +17,20 @@ from ...errors import BackendError
 from ...weights.weight_map import WeightMap
 from ..backend import Backend, Timing
 from ..cache import Key
+from ..identity import weights_digest
 from ..onnx.graph import OnnxGraph
 from ..options import Profile
 from ..progress import stage
+from ..sizes import takes_one_picture
 from ..submodel import Submodel
 from . import library as libraries
 from .binding import Binding
 from .build import PlanBuilder, tactic_mask
 from .engine import TensorRTEngine
 from .plan import Plan
-from .profiles import explain_misfit, shapes_of, takes_one_picture
+from .profiles import explain_misfit, shapes_of
 from .refit import Refit, refuse_patches
-from .verify import Disagreement, verify, weights_digest
+from .verify import Disagreement, verify
 
 
 class TensorRTBackend(Backend):
@@ -52,7 +54,7 @@ class TensorRTBackend(Backend):
                 "`accel-diffusion build` writes portable plans, and the onnxruntime backend runs."
             )
         graph = OnnxGraph(submodel, weights, self)
-        digest = weights_digest(graph)
+        digest = weights_digest(submodel)
         key = self._key(graph, portable=False)
         if self.library.rtx and not weights.patches and not self.cache.path(key).exists():
             key = self._shipped(graph, digest) or key
@@ -103,8 +105,8 @@ class TensorRTBackend(Backend):
             del binding, profiler
         return timings
 
-    def versions(self) -> dict[str, str]:
-        return {"tensorrt": self.library.version}
+    def identify(self, submodel: Submodel, weights: WeightMap) -> list[str]:
+        return [self._key(OnnxGraph(submodel, weights, self), portable=False).stem]
 
     def _facts(self, graph: OnnxGraph) -> dict[str, Any]:
         """What any plan that is to serve must have been built with. Options left out accept any."""
@@ -112,28 +114,33 @@ class TensorRTBackend(Backend):
         if options.tactic_sources:
             tactic_mask(self.library, options.tactic_sources)  # to fail before the export
         asked = {
+            "opset": options.opset,
             "profiles": [asdict(profile) for profile in options.profiles] or None,
             "optimization_level": options.optimization_level,
             "tactic_sources": None if options.tactic_sources is None else sorted(options.tactic_sources),
         }
         needed = {"library": self.library.version, "plugins": self.library.load_plugins(options.plugins)}
         if options.profiles:  # a build that is spelt out is matched in full
-            return graph.facts | needed | asked
+            return graph.facts | needed | asked | {"opset": graph.opset}
         return graph.facts | needed | {name: value for name, value in asked.items() if value is not None}
 
     def _key(self, graph: OnnxGraph, portable: bool) -> Key:
         """Of the plan last used that serves, or else of the one to build."""
         if portable:
             refuse_patches(graph)
-        facts = self._facts(graph) | ({"weights": weights_digest(graph)} if portable else {"gpu": self.gpu})
+        facts = self._facts(graph) | (
+            {"weights": weights_digest(graph.submodel)} if portable else {"gpu": self.gpu}
+        )
         kind = "portable" if portable else "plan"
         defaults = {"profiles": [asdict(Profile())], "optimization_level": None, "tactic_sources": None}
-        return next(self.cache.find(kind, facts), Key(graph.name, kind, defaults | facts))
+        return next(
+            self.cache.find(kind, facts), Key(graph.name, kind, defaults | {"opset": graph.opset} | facts)
+        )
 
     def _shipped(self, graph: OnnxGraph, digest: str) -> Key | None:
         return next(self.cache.find("portable", self._facts(graph) | {"weights": digest}), None)
 
-    def _build(self, graph: OnnxGraph, key: Key) -> bytes:
+    def _build(self, graph: OnnxGraph, key: Key) -> memoryview:
         model, names = graph.model(), graph.weight_names()
         # A damaged entry is built again as it was, whoever asks for it.
         tuning = {name: key.facts[name] for name in ("optimization_level", "tactic_sources")}

@@ -61,7 +61,7 @@ class PlanBuilder:
             self._add_profile(config, shapes)
         return config
 
-    def build(self, config: Any, device: torch.device, cache: EngineCache, bars: Progress) -> bytes:
+    def build(self, config: Any, device: torch.device, cache: EngineCache, bars: Progress) -> memoryview:
         """In a thread, because Python would hold back a Ctrl-C until TensorRT returned."""
         gpu = libraries.gpu_of(device)
         key = Key("tensorrt", "timing", {"gpu": gpu, "library": self.library.version})
@@ -81,7 +81,7 @@ class PlanBuilder:
             raise self.library.failure("build the plan", "If memory ran out, narrow the profiles.")
         if timings is not None:
             cache.update(key, lambda theirs: _merged(config, theirs))
-        return bytes(plan)
+        return memoryview(plan)  # not a copy: with its weights, a plan is as large as the model
 
     def _add_profile(self, config: Any, shapes: Shapes) -> None:
         inputs = {t.name: t for t in map(self.network.get_input, range(self.network.num_inputs))}

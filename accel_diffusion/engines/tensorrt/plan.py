@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import BackendError, InputError
 from ...models.network import Dim, Port
-from ..cache import EngineCache, Key
+from ..cache import Content, EngineCache, Key
 from .build import on_device
 from .library import DTYPES, Library
 from .profiles import Shape, Shapes
@@ -19,7 +19,7 @@ class Plan:
     """Shared by every stream that runs it. `kernels` is where TensorRT-RTX keeps what it compiles."""
 
     def __init__(
-        self, library: Library, data: bytes, device: torch.device, cache: EngineCache, kernels: Key
+        self, library: Library, data: Content, device: torch.device, cache: EngineCache, kernels: Key
     ) -> None:
         self.library, self.device, self.name, trt = library, device, kernels.name, library.trt
         self._runtime = trt.Runtime(library.logger)

@@ -6,35 +6,10 @@ from pathlib import Path
 
 from ...models.network import Dim, Port
 from ..options import CHUNK, PROFILE_SIZES, Profile, Range
+from ..sizes import LATENT, sizes_of
 
 Shape = tuple[int, ...]
 Shapes = dict[str, tuple[Shape, Shape, Shape]]  # input -> low, best, high
-LATENT = 8  # pixels
-TILE = 1024  # pixels: the VAE may be given larger pictures in tiles
-STEPS = Range(1, 30, 3000)  # some samplers call the UNet three times a step
-IMAGE_TOKENS = Range(1, 4, 1024)
-
-
-def takes_one_picture(inputs: Mapping[str, Port]) -> bool:
-    """Such networks are built for a batch of one and run a picture at a time, which bounds their scratch."""
-    return len(inputs) == 1 and _bases(inputs) == {"batch", "height", "width"}
-
-
-def sizes_of(profile: Profile, inputs: Mapping[str, Port]) -> dict[str, Range]:
-    """The range of each size that these inputs have."""
-    images, sides = profile.batch, {"height": profile.height, "width": profile.width}
-    if takes_one_picture(inputs):
-        rows = Range(1, 1, 1)
-        if profile.height.high * profile.width.high > TILE**2:
-            sides = {name: side._replace(low=min(side.low, TILE)) for name, side in sides.items()}
-    elif _bases(inputs) == {"batch"}:  # a text encoder: the distinct chunks of all prompts and negatives
-        rows = Range(1, 2 * images.best, 2 * images.high * profile.tokens.high // CHUNK)
-    else:
-        most = 1 if profile.guidance is False else 2
-        rows = Range(images.low * (2 if profile.guidance else 1), images.best * most, images.high * most)
-    known = {name: Range(*(pixels // LATENT for pixels in side)) for name, side in sides.items()}
-    known |= {"batch": rows, "tokens": profile.tokens, "steps": STEPS}
-    return {base: known.get(base, IMAGE_TOKENS) for base in sorted(_bases(inputs))}
 
 
 def shapes_of(profiles: Sequence[Profile], inputs: Mapping[str, Port]) -> list[Shapes]:
@@ -91,7 +66,3 @@ def explain_misfit(
         f"{cause}. Widen it with: accel-diffusion build --model MODEL --backend tensorrt "
         f"--engine-dir {shlex.quote(str(folder))} {' '.join(flags)}"
     )
-
-
-def _bases(inputs: Mapping[str, Port]) -> set[str]:
-    return {dim.base for port in inputs.values() for dim in port.dims if isinstance(dim, Dim)}

@@ -1,6 +1,6 @@
 """Puts the weight map's tensors into a plan, and keeps them up to date."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from threading import Lock
 
 import torch
@@ -16,7 +16,7 @@ class Refit:
 
     def __init__(self, graph: OnnxGraph) -> None:
         self.graph, self.revision = graph, -1
-        self.patched: Collection[str] | None = None  # None: nothing in the plan can be relied on
+        self.patched: Mapping[str, object] | None = None  # None: nothing in the plan can be relied on
         self._lock = Lock()
 
     def __call__(self, plan: Plan) -> None:
@@ -24,12 +24,15 @@ class Refit:
         with self._lock:
             if self.revision == weights.revision:
                 return
-            changed = None if self.patched is None else {*self.patched, *weights.patches}
+            before, after = self.patched, dict(weights.patches)
+            changed = (
+                None if before is None else {n for n in {*before, *after} if before.get(n) != after.get(n)}
+            )
             self.patched = None  # a failed refit may be partly applied
             plan.revision += 1
             with on_device(plan.device):
                 self._refit(plan, changed)
-            self.revision, self.patched = weights.revision, set(weights.patches)
+            self.revision, self.patched = weights.revision, after
 
     def _refit(self, plan: Plan, changed: set[str] | None) -> None:
         library, trt, recipes = plan.library, plan.library.trt, self.graph.network.recipes

@@ -1,19 +1,16 @@
 """Checks an engine against the PyTorch reference, once for each plan, checkpoint and GPU."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from ...errors import BackendError, NonFiniteError
-from ..cache import fingerprint
 from ..engine import Engine
 from ..onnx.graph import OnnxGraph
 from ..options import Profile
-from .profiles import sizes_of
+from ..sizes import sizes_of
 
 # An error passes if it is under the floor for its type, or within a few times PyTorch's own in that type.
 FLOORS = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -23,21 +20,6 @@ SIZES = {"height": 32, "width": 24, "steps": 2, "batch": 2}  # or as near as the
 
 class Disagreement(BackendError):
     """The plan does not compute the network."""
-
-
-def weights_digest(graph: OnnxGraph) -> str:
-    """Of the checkpoint's parameters that this network reads."""
-    component = graph.submodel.component
-    component.check_files()
-
-    def digest(name: str) -> list[str]:
-        tensor = component.parameters[name]
-        content = tensor.detach().contiguous().flatten().view(torch.uint8).numpy()
-        return [name, str(tensor.dtype), hashlib.sha256(content.data).hexdigest()]
-
-    names = sorted({name for recipe in graph.network.recipes.values() for name in recipe.sources})
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return fingerprint(list(pool.map(digest, names)))
 
 
 class _OnDemand(Mapping[str, Tensor]):

@@ -1,0 +1,117 @@
+"""The stand-in's enumerations, callbacks and state."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+import torch
+
+
+class Violation(AssertionError):
+    """A use of TensorRT that is an error, or undefined behaviour, in the real library."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise Violation(rule)
+
+
+@dataclass
+class State:
+    """What a test sets, and what it can count."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    rtx: bool = False
+    gpu: bool = True
+    drop_bias: bool = False  # build plans that compute the wrong thing
+    fail_refit: bool = False
+    on_step: object = None  # called on each step of a build
+    builds: list = field(default_factory=list)  # their configs
+    refits: list = field(default_factory=list)  # the names given to each
+    enqueues: list = field(default_factory=list)  # (context, whether it was captured)
+    plugins: list = field(default_factory=list)
+    busy: list = field(default_factory=list)  # the scratch that running contexts hold
+
+
+state = State()
+
+
+class Strict:
+    """Like a binding's class, it takes no attribute that it does not declare."""
+
+    def __setattr__(self, name, value):
+        require(name.startswith("_") or hasattr(type(self), name), f"{type(self).__name__} has no {name}")
+        super().__setattr__(name, value)
+
+
+def _enum(name, members):
+    return IntEnum(name, members, start=0)
+
+
+BuilderFlag = _enum("BuilderFlag", "REFIT REFIT_IDENTICAL REFIT_INDIVIDUAL STRIP_PLAN")
+CudaGraphStrategy = _enum("CudaGraphStrategy", "DISABLED WHOLE_GRAPH_CAPTURE")
+DataType = _enum("DataType", "FLOAT HALF BF16 INT32 INT64 BOOL")
+DynamicShapesKernelSpecializationStrategy = _enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER")
+EngineStat = _enum("EngineStat", "TOTAL_WEIGHTS_SIZE STRIPPED_WEIGHTS_SIZE")
+ExecutionContextAllocationStrategy = _enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
+NetworkDefinitionCreationFlag = _enum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
+ProfilingVerbosity = _enum("ProfilingVerbosity", "LAYER_NAMES_ONLY")
+TacticSource = _enum("TacticSource", "EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
+TensorFormat = _enum("TensorFormat", "LINEAR")
+TensorIOMode = _enum("TensorIOMode", "INPUT OUTPUT")
+TensorLocation = _enum("TensorLocation", "DEVICE HOST")
+TORCH_TYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool]
+
+
+class _Callback:
+    def __init__(self):
+        self._initialised = True
+
+
+def checked(callback, kind):
+    require(isinstance(callback, kind), f"a callback must subclass {kind.__name__}")
+    require(getattr(callback, "_initialised", False), "a subclass must call the base __init__")
+    return callback
+
+
+class ILogger(_Callback):
+    Severity = _enum("Severity", "INTERNAL_ERROR ERROR WARNING")
+
+
+class IProgressMonitor(_Callback):
+    pass
+
+
+class IOutputAllocator(_Callback):
+    pass
+
+
+class IProfiler(_Callback):
+    pass
+
+
+def fail(logger, message, result=False):
+    """How TensorRT reports an error."""
+    logger.log(ILogger.Severity.ERROR, message)
+    return result
+
+
+class Weights(Strict):
+    def __init__(self, type, ptr, count):
+        self._dtype, self._address, self._count = TORCH_TYPES[type], ptr, count
+
+
+class IPluginRegistry(Strict):
+    def load_library(self, plugin_path):
+        if plugin_path in state.plugins or not Path(plugin_path).read_bytes().startswith(b"\x7fELF"):
+            return None
+        state.plugins.append(plugin_path)
+        return object()
+
+
+def get_plugin_registry():
+    return IPluginRegistry()
+
+
+def init_libnvinfer_plugins(logger, namespace):
+    return True

@@ -1,0 +1,223 @@
+"""What is particular to TensorRT, against the stand-in."""
+
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from accel_diffusion.cli import main
+from accel_diffusion.engines.backends import why_not
+from accel_diffusion.engines.options import BuildOptions, Profile
+from accel_diffusion.errors import BackendError, InputError, NonFiniteError
+from tests.engines.models import feeds_for, lora, reference, tiny, toy
+from tests.helpers import relative_error
+
+SQUARE, WIDE = Profile(1, 64, 64, 77, guidance=True), Profile((1, 1, 2), (64, 64, 128), (64, 256, 256), 77)
+
+
+def with_profiles(*profiles, **more):
+    return {"build_options": BuildOptions(profiles=profiles, **more)}
+
+
+def error_of(engine, submodel, **sizes):
+    feeds = feeds_for(submodel, **sizes)
+    return relative_error(engine(**feeds)["noise"], reference(submodel, feeds)["noise"])
+
+
+def test_draws_the_demo_picture(any_tensorrt):
+    from accel_diffusion import AcceleratedSDXLPipeline
+    from accel_diffusion.pipelines.submodels import submodels
+    from accel_diffusion.weights.loading import load_checkpoint
+    from training.judge import judge_image
+
+    checkpoint = load_checkpoint("demo")
+    needed = [submodel for name, submodel in submodels(checkpoint).items() if name != "vae_encoder"]
+    with AcceleratedSDXLPipeline(checkpoint, any_tensorrt.builder(*needed)) as pipe:
+        generator = torch.Generator().manual_seed(0)
+        image = pipe("a red circle on a blue background", num_inference_steps=10, generator=generator).images[
+            0
+        ]
+    assert judge_image(image) == ("circle", "red", "blue")
+
+
+def test_the_best_profile_is_chosen(fake):
+    engine = fake.load(submodel := toy(), **with_profiles(WIDE, SQUARE))
+    for sizes, best in [({"width": 8}, 1), ({"width": 9}, 0), ({"width": 8, "batch": 1}, 0)]:
+        assert error_of(engine, submodel, height=8, **sizes) < 1e-4
+        assert fake.state.enqueues[-1][0]._profile == best
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"height": 20}, "height is 160, outside the plan's range of 64 to 128"),
+        ({"width": 4}, "width is 32, outside the plan's range of 64 to 256"),
+        ({"batch": 5}, "batch is 5, outside the plan's range of 1 to 4"),
+        ({"tokens": 154}, "tokens is 154, outside the plan's range of 77 to 77"),
+    ],
+)
+def test_a_request_outside_the_profiles_names_the_command_that_serves_it(fake, monkeypatch, sizes, message):
+    engine = fake.load(submodel := toy(), **with_profiles(SQUARE, WIDE))
+    with pytest.raises(InputError, match=message) as refusal:
+        error_of(engine, submodel, **sizes)
+    assert error_of(engine, submodel) < 1e-4
+
+    monkeypatch.setattr("accel_diffusion.engines.spec.BuildSpec.checkpoint", lambda _: None)
+    monkeypatch.setattr("accel_diffusion.pipelines.submodels.submodels", lambda _: {"unet": submodel})
+    command = shlex.split(str(refusal.value).partition("accel-diffusion ")[2])
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--dtype", "float32", "--device", "cpu"])
+    widened = fake.builder().load(submodel)
+    assert len(fake.state.builds) == 2
+    assert max(error_of(widened, submodel, **sizes), error_of(widened, submodel)) < 1e-4
+
+
+def test_the_vae_runs_a_picture_at_a_time(fake):
+    engine, feeds = (
+        fake.load(decoder := tiny()["vae_decoder"]),
+        feeds_for(decoder, batch=5, height=8, width=8),
+    )
+    assert relative_error(engine(**feeds)["image"], reference(decoder, feeds)["image"]) < 1e-4
+    assert engine.plan.profiles[0]["latents"][2][0] == 1
+
+
+def test_settings_reach_the_builder_and_the_key_and_timings_are_shared(fake):
+    fake.builder(toy()).build(toy())
+    tuned = BuildOptions(optimization_level=5, tactic_sources=["jit_convolutions"])
+    for _ in range(2):
+        fake.builder(build_options=tuned).build(toy())
+    first, second = fake.state.builds
+    assert (second.builder_optimization_level, second._tactics) == (5, 0b10)
+    assert not first._known and "Conv" in second._known
+    with pytest.raises(InputError, match="no tactic source 'CUBLAS'"):
+        fake.builder(build_options=BuildOptions(tactic_sources=["CUBLAS"])).build(toy())
+
+
+def test_a_plan_of_any_opset_is_picked_up(fake):
+    fake.builder(toy(), **with_profiles(WIDE, opset=18)).build(toy())
+    assert error_of(fake.builder().load(toy()), toy()) < 1e-4
+    assert (len(fake.state.builds), fake.stages().count("export")) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+def test_ctrl_c_cancels_the_build_and_leaves_nothing(fake):
+    builder, answers = fake.builder(toy()), []
+
+    def interrupt(monitor):
+        time.sleep(0.1)  # until the main thread waits, as it does for all of a real build
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        deadline = time.monotonic() + 30
+        while monitor.step_complete("Timing", 0) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        answers.append(monitor.step_complete("Timing", 0))
+
+    fake.state.on_step, previous = interrupt, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            builder.load(toy())
+    finally:
+        fake.state.on_step = None
+        signal.signal(signal.SIGINT, previous)
+    assert answers == [False] and "plan" not in fake.stages()
+    assert error_of(builder.load(toy()), toy()) < 1e-4
+
+
+def test_a_plan_is_checked_once_for_each_checkpoint(fake):
+    for seed, checks in (0, 1), (0, 1), (1, 2):
+        fake.load(toy(seed))
+        assert len(fake.state.enqueues) == fake.stages().count("verdict") == checks
+    assert len(fake.state.builds) == 1
+
+
+def test_a_plan_that_disagrees_is_refused_and_not_cached(fake):
+    fake.state.drop_bias = True
+    with pytest.raises(BackendError, match="differs from the PyTorch reference"):
+        fake.load(toy())
+    assert not {"plan", "verdict"} & set(fake.stages())
+    fake.state.drop_bias = False
+    assert error_of(fake.load(toy()), toy()) < 1e-4
+
+
+def test_a_broken_checkpoint_is_not_blamed_on_the_plan(fake):
+    (broken := toy()).component.parameters["out.bias"][0] = torch.nan
+    with pytest.raises(NonFiniteError, match="weights give NaN"):
+        fake.load(broken)
+    assert "plan" in fake.stages()
+
+
+def test_only_what_changed_is_refitted_but_everything_after_a_failure(fake):
+    builder = fake.builder(submodel := toy())
+    engine, weights = builder.load(submodel), builder.weights(submodel)
+    weights.patch(lora())
+    fake.state.fail_refit = True
+    with pytest.raises(BackendError, match=r"refit the unet plan\. Out of memory"):
+        error_of(engine, submodel)
+    fake.state.fail_refit = False
+    weights.patch([])
+    assert error_of(engine, submodel) < 1e-4
+    everything, failed, recovery = fake.state.refits
+    assert (failed, recovery) == (["out.weight", "out.bias"], everything)
+
+
+def test_engines_and_builders_share_one_slab(fake):
+    builder = fake.builder(toy(), tiny()["conditioning"])
+    small = builder.load(toy())
+    borrower = fake.builder(slab=builder.slab)
+    large = borrower.load(tiny()["conditioning"])
+    assert builder.slab.reserved == large.plan.scratch > small.plan.scratch
+    borrower.close()
+    assert builder.slab.reserved and error_of(small, toy()) < 1e-4
+    assert fake.state.enqueues[-1][0]._scratch == builder.slab.address
+
+
+def test_a_submodel_can_stay_off_tensorrt(fake):
+    builder = fake.builder(toy(), backend="tensorrt,vae=torch")
+    kinds = [type(builder.load(toy(name=name))).__name__ for name in ("unet", "vae_decoder")]
+    assert kinds == ["TensorRTEngine", "TorchEngine"]
+
+
+def test_a_portable_plan_is_picked_up_by_its_weights_and_refuses_loras(fake_rtx, tmp_path):
+    fake_rtx.state.gpu = False
+    builder = fake_rtx.builder(submodel := toy(), **with_profiles(WIDE))
+    plan = builder.build(submodel)
+    with pytest.raises(BackendError, match="needs an NVIDIA GPU to run"):
+        builder.load(submodel)
+
+    fake_rtx.state.gpu, fake_rtx.folder = True, tmp_path / "on the GPU machine"
+    fake_rtx.folder.mkdir()
+    for file in (plan, plan.with_suffix(".manifest")):
+        shutil.copy(file, fake_rtx.folder)
+    engine = (builder := fake_rtx.builder()).load(submodel)
+    assert error_of(engine, submodel) < 1e-4
+    assert fake_rtx.stages() == ["kernels", "portable", "verdict"]
+    builder.weights(submodel).patch(lora())
+    with pytest.raises(BackendError, match=r"cannot be refitted with a LoRA\. Run `accel-diffusion build"):
+        error_of(engine, submodel)
+    builder.weights(submodel).patch([])
+    assert error_of(engine, submodel) < 1e-4
+
+    assert error_of(fake_rtx.load(toy(1)), toy(1)) < 1e-4
+    assert len(fake_rtx.state.builds) == 2
+
+
+def test_rtx_captures_for_itself_and_keeps_its_kernels(fake_rtx):
+    for loaded in (0, 2):
+        error_of(fake_rtx.load(toy()), toy())
+        config = fake_rtx.state.enqueues[-1][0]._config
+        assert config.cuda_graph_strategy.name == "WHOLE_GRAPH_CAPTURE"
+        assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+        assert config._cache._loaded == loaded
+
+
+@pytest.mark.parametrize(
+    ("release", "reason"), [("10.14.1", "older than 10.15"), ("11.3.0", "drop a bias"), ("10.15.0", None)]
+)
+def test_unfit_releases_are_refused(fake, release, reason):
+    sys.modules["tensorrt"].__version__ = release
+    found = why_not("tensorrt", fake.device)
+    assert reason in found if reason else found is None

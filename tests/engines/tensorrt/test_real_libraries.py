@@ -1,0 +1,121 @@
+"""All that the real libraries can do without a GPU: parse, build, and show their signatures."""
+
+import inspect
+import re
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from accel_diffusion.engines.builder import EngineBuilder
+from accel_diffusion.engines.onnx.graph import OnnxGraph
+from accel_diffusion.engines.options import BuildOptions
+from accel_diffusion.engines.spec import BuildSpec
+from accel_diffusion.engines.tensorrt.build import PlanBuilder
+from accel_diffusion.ops.reference import Ops
+from accel_diffusion.pipelines.submodels import controlnet_submodels, submodels, unet_variant
+from accel_diffusion.weights.checkpoint import Checkpoint
+from accel_diffusion.weights.loading import load_checkpoint, load_component
+from tests.engines import standin
+from tests.engines.models import NAMES, toy
+
+STATIC, DYNAMIC = BuildSpec.read(Path(__file__).parents[3] / "engines/demo.toml").options.profiles
+# The lean runtime is all of TensorRT 11 that installs everywhere, and it has no builder.
+NOT_IN_LEAN = {"Builder", "IBuilderConfig", "INetworkDefinition", "ITensor", "OnnxParser", "TensorFormat"}
+NOT_IN_LEAN |= {"NetworkDefinitionCreationFlag", "init_libnvinfer_plugins"}
+
+
+def rtx_builder(**options):
+    pytest.importorskip("tensorrt_rtx")
+    return EngineBuilder("tensorrt-rtx", "cpu", progress=False, build_options=BuildOptions(**options))
+
+
+def assert_builds(builder, submodel):
+    """A plan cannot be opened without a GPU, but it names its ports."""
+    plan, network = builder.build(submodel).read_bytes(), submodel.network(Ops())
+    assert all(port.encode() in plan for port in [*network.inputs, *network.outputs])
+
+
+@cache
+def demo():
+    return submodels(load_checkpoint("demo"))
+
+
+@pytest.mark.parametrize("profile", [STATIC, DYNAMIC], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", NAMES)
+def test_rtx_builds_the_demo(name, profile):
+    builder, submodel = rtx_builder(profiles=[profile]), demo()[name]
+    assert builder.weights(submodel).dtype == (torch.bfloat16 if "vae" in name else torch.float16)
+    assert_builds(builder, submodel)
+
+
+def test_rtx_takes_several_profiles_and_every_setting():
+    tuning = {"optimization_level": 1, "tactic_sources": ["JIT_CONVOLUTIONS"], "opset": 23}
+    builder = rtx_builder(profiles=[STATIC, DYNAMIC], extra_outputs={"unet": ["norm"]}, **tuning)
+    assert_builds(builder, toy())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_rtx_can_refit_every_weight_by_our_name(name):
+    builder, submodel = rtx_builder(), demo()[name]
+    graph = OnnxGraph(submodel, builder.weights(submodel), backend := builder.backend_of(submodel))
+    parsed = PlanBuilder(
+        backend.library, graph.model(), {key: graph.weight(key) for key in graph.weight_names()}
+    )
+    parsed.strip_weights(parsed.builder.create_builder_config())
+    assert all(parsed.network.are_weights_marked_refittable(key) for key in graph.network.recipes)
+    assert not parsed.network.mark_weights_refittable("absent.weight")
+
+
+@pytest.mark.slow
+def test_rtx_builds_the_workflows_graphs():
+    from benchmarks import workflow_models as models
+    from benchmarks.random_models import TINY, random_pipeline
+
+    pipe = random_pipeline()
+    checkpoint = Checkpoint.from_pipe(models.for_task(pipe, vae=models.random_tiny_vae(pipe, 16)))
+    controlnet = load_component(models.random_controlnet(pipe, TINY["unet"]), "controlnet")
+    graphs = [unet_variant(checkpoint, True, 1, features) for features in ("out", "in")]
+    graphs += controlnet_submodels(checkpoint, controlnet).values()
+    graphs += [submodels(checkpoint)[name] for name in ("vae_decoder", "vae_encoder")]
+    graphs += submodels(Checkpoint.from_pipe(models.random_sd_pipeline())).values()
+    for submodel in graphs:
+        assert_builds(rtx_builder(), submodel)
+
+
+def overloads(function):
+    """The parameter names of each signature in a binding's docstring."""
+    signatures = re.findall(rf"^(?:\d+\. )?{function.__name__}\((.*)\) -> ", function.__doc__, re.MULTILINE)
+    return [re.findall(r"(?:^|, )(\w+): ", signature) for signature in signatures]
+
+
+@pytest.mark.parametrize("rtx", [False, True], ids=["tensorrt 11", "tensorrt-rtx"])
+def test_the_standin_offers_only_what_the_bindings_do(rtx):
+    if not rtx:
+        pytest.importorskip("tensorrt_lean_libs")
+    real = pytest.importorskip("tensorrt_rtx" if rtx else "tensorrt_lean_bindings")
+    wrong, compared = [], []
+
+    def compare(path, ours, theirs):
+        compared.append(path)
+        if inspect.isfunction(ours):
+            if list(inspect.signature(ours).parameters) not in overloads(theirs):
+                wrong.append(f"{path}: {overloads(theirs)}")
+        elif inspect.isclass(ours):
+            members = ours.__members__ if issubclass(ours, IntEnum) else vars(ours)
+            made_by_us = ("Builder", "OnnxParser", "Refitter", "Runtime", "Weights")
+            for name, member in members.items():
+                if name.startswith("_") and not (name == "__init__" and path in made_by_us):
+                    continue
+                if hasattr(theirs, name):
+                    compare(f"{path}.{name}", member, getattr(theirs, name))
+                else:
+                    wrong.append(f"{path}.{name} does not exist")
+
+    for name, ours in vars(standin.module(rtx)).items():
+        if not name.startswith("_") and (rtx or name not in NOT_IN_LEAN):
+            compare(name, ours, getattr(real, name))
+    assert not wrong
+    assert {"IExecutionContext.execute_async_v3", "Refitter.__init__", "TensorLocation.HOST"} <= set(compared)
