@@ -87,8 +87,7 @@ class AdapterMixin:
         with self.lock:
             now = self._selection
             self._select(replace(now, loaded={}, active={}, enabled=True))
-            for weights in self._weight_maps().values():
-                weights.drop_pristine()
+            self.drop_pristine_weights()
 
     def disable_lora(self) -> None:
         with self.lock:
@@ -187,9 +186,14 @@ class AdapterMixin:
             try:
                 yield
             except (OutOfMemoryError, torch.OutOfMemoryError):
-                for weights in self._weight_maps().values():  # so that a second try has their room
-                    weights.drop_pristine()
+                self.drop_pristine_weights()  # so that a second try has their room
                 raise
+
+    def drop_pristine_weights(self) -> None:
+        """Free the GPU's copy of the unmerged weights. The next switch uploads it again, if there is room."""
+        with self.lock:
+            for weights in self._weight_maps().values():
+                weights.drop_pristine()
 
     def release_adapters(self) -> None:
         """Drop every adapter without touching the weights, for a pipeline that is closing."""

@@ -29,16 +29,20 @@ def generate(pipe: "AcceleratedPipeline", request: Request, refining: Request | 
         with request.given.refiner.using_loras(None, None):
             latents = _latents(request.given.refiner, refining)
 
+    output = finish(pipe, latents, output_type)
+    if request.crop:
+        output.images = [request.crop.paste(image) for image in output.images]
+    return output
+
+
+def finish(pipe: "AcceleratedPipeline", latents: Tensor, output_type: str) -> PipelineOutput:
     with pipe.stages("decode"):
         if output_type == "latent":
             return PipelineOutput(convert(latents, latents, output_type))
         decoded, flagged = pipe.autoencoder.decode(latents), None
         if pipe.safety_checker:
             decoded, flagged = _censor(pipe, decoded, latents)
-        images = convert(decoded, latents, output_type)
-    if request.crop:
-        images = [request.crop.paste(image) for image in images]
-    return PipelineOutput(images, flagged)
+        return PipelineOutput(convert(decoded, latents, output_type), flagged)
 
 
 def _latents(pipe: "AcceleratedPipeline", request: Request) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
@@ -21,7 +21,7 @@ from .arguments import Arguments, Text, default
 from .autoencoder import Autoencoder
 from .callbacks import Running
 from .companions import check_controlnet, library_model, load_controlnets, refiner_arguments, same_model
-from .generation import generate, prompt_arguments
+from .generation import finish, generate, prompt_arguments
 from .image_prompts import ImagePromptMixin
 from .prompts import PromptEncoder
 from .request import Request, Traits, check_step_cache
@@ -109,14 +109,8 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
     def __call__(self, prompt: Text = None, **arguments: Any) -> Any:
         """Returns a `PipelineOutput`, whose `images` are PIL images by default."""
         requests = self._requests(prompt, arguments)
-        with self.lock, torch.inference_mode(False), torch.no_grad():
-            self._check_open()
-            try:
-                output = generate(self, *requests)
-            except torch.OutOfMemoryError:
-                output = None  # leave the handler first: its traceback holds the request's tensors
-            if output is None:
-                raise self._out_of_memory(requests[0])
+        what = f"{requests[0].count} x {requests[0].width}x{requests[0].height}"
+        output = self._run(lambda: generate(self, *requests), what)
         if requests[0].given.return_dict:
             return output
         return (output.images,) if self.traits.xl else (output.images, output.nsfw_content_detected)
@@ -174,6 +168,16 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
         with self.using_loras(None, lora_scale), torch.no_grad():
             encoded = self.prompt_encoder(prompt, guided=do_classifier_free_guidance, **options)
         return tuple(encoded[: 4 if self.traits.xl else 2])
+
+    def decode(self, latents: torch.Tensor) -> list[Any]:
+        """PIL images from latents: those of `output_type="latent"`, or a callback's, for a preview."""
+        if (
+            not isinstance(latents, torch.Tensor)
+            or latents.shape[-3:-2] != (self.traits.channels,)
+            or latents.ndim != 4
+        ):
+            raise InputError(f"latents must be a tensor [images, {self.traits.channels}, height, width].")
+        return self._run(lambda: finish(self, latents.to(self.device), "pil").images, "these latents")
 
     def load_refiner(self, source: Any, **options: Any) -> "AcceleratedPipeline":
         """A second SDXL model, or diffusers pipeline, that shares this one's slab, lock and VAE.
@@ -242,13 +246,22 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
         if self.closed:
             raise BackendError("The pipeline is closed. Load it again.")
 
-    def _out_of_memory(self, request: Request) -> OutOfMemoryError:
-        if self.builder.slab:
-            self.builder.slab.release()  # it may have grown to a size that leaves no room for anything else
-        return OutOfMemoryError(
-            f"{self.device} has too little memory for {request.count} x {request.width}x{request.height}. "
-            "Ask for fewer or smaller images, or load the model with low_memory=True (--low-memory)."
-        )
+    def _run(self, work: Callable[[], Any], what: str) -> Any:
+        with self.lock, torch.inference_mode(False), torch.no_grad():
+            self._check_open()
+            try:
+                return work()
+            except OutOfMemoryError as error:
+                message = str(error)
+            except torch.OutOfMemoryError:
+                message = (
+                    f"{self.device} has too little memory for {what}. Ask for fewer or smaller images, "
+                    "or load the model with low_memory=True (--low-memory)."
+                )
+            # Out of the handler, whose traceback holds tensors. The slab may have left room for nothing else.
+            if self.builder.slab:
+                self.builder.slab.release()
+            raise OutOfMemoryError(message)
 
 
 class AcceleratedSDXLPipeline(AcceleratedPipeline):

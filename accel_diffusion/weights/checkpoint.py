@@ -63,8 +63,8 @@ class Checkpoint:
     def from_pipe(cls, pipe: Any) -> "Checkpoint":
         """A copy of a loaded diffusers pipeline, which stays usable and can be deleted."""
         check_pipeline([kind.__name__ for kind in type(pipe).__mro__], "The pipeline")
-        parts = {name: getattr(pipe, name, None) for name in (*COMPONENTS, *TOKENIZERS.values(), *EXTRAS)}
-        parts = {name: part for name, part in parts.items() if part is not None}
+        names = (*COMPONENTS, *TOKENIZERS.values(), *EXTRAS)
+        parts = {name: part for name in names if (part := getattr(pipe, name, None)) is not None}
         components = {name: Component.from_module(parts[name]) for name in COMPONENTS if name in parts}
         return cls(
             name=str(pipe.config.get("_name_or_path") or type(pipe).__name__),

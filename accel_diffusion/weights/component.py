@@ -86,7 +86,7 @@ class Component:
         return cls(_config_of(model) | {"_class_name": kind.__name__}, found, files)
 
 
-def skeleton(kind: Any, config: Mapping[str, Any], what: str) -> nn.Module:
+def skeleton(kind: Any, config: Mapping[str, Any], what: str) -> Any:
     """The library's model with no storage behind it."""
     try:
         with torch.device("meta"):

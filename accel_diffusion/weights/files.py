@@ -77,6 +77,8 @@ def _flatten(tree: Mapping[Any, Any], prefix: str = "", depth: int = MAX_NESTING
     for key, value in tree.items():
         if isinstance(value, Tensor):
             tensors[f"{prefix}{key}"] = value.detach()
+        elif isinstance(value, int | float) and str(key).endswith(".alpha"):  # a LoRA's scale, as a number
+            tensors[f"{prefix}{key}"] = torch.tensor(float(value))
         elif isinstance(value, Mapping) and depth:
             tensors |= _flatten(value, f"{prefix}{key}.", depth - 1)
     return tensors

@@ -50,7 +50,8 @@ def load_checkpoint(
     if unused := given.keys() - {"unet", "vae", *ENCODERS[checkpoint.family]}:
         raise InputError(f"{checkpoint.name} has no use for {min(unused)}. Leave it out.")
 
-    marked = given["unet"] if not isinstance(given.get("unet"), Component | None) else file
+    replacement = given.get("unet")  # markers describe the UNet, so they come from its file
+    marked = file if replacement is None or isinstance(replacement, Component) else replacement
     overrides = marked.markers() if marked else {}
     if prediction_type:
         overrides["prediction_type"] = prediction_type

@@ -94,7 +94,7 @@ class Modules:
 
 def _spellings(component: Component) -> dict[str, str]:
     modules = [name.removesuffix(".weight") for name in component.shapes if name.endswith(".weight")]
-    table = {}
+    table: dict[str, str] = {}
     for module in modules:
         if "conv_in.weight" in component.shapes:
             names = [module, module.removesuffix(".0"), _original_name(module, component)]

@@ -1,12 +1,14 @@
 """What a request does besides making the right image: its work, its failures and its neighbours."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
-from accel_diffusion.errors import BackendError, NonFiniteError, OutOfMemoryError
+from accel_diffusion.errors import BackendError, InputError, NonFiniteError, OutOfMemoryError
 from accel_diffusion.pipelines import autoencoder
 from accel_diffusion.pipelines.transfers import NeverWait
 from benchmarks.random_models import random_pipeline
@@ -81,6 +83,39 @@ def test_the_pipeline_survives_a_failure(raised, seen):
     with pytest.raises(seen):
         run(ours(), callback_on_step_end=fail, sampler="unipc")
     assert np.array_equal(run(ours()), before)
+
+
+@pytest.mark.parametrize("raised", [torch.OutOfMemoryError, OutOfMemoryError])
+def test_running_out_of_memory_gives_the_slab_back(raised, monkeypatch):
+    monkeypatch.setattr(ours().builder, "slab", slab := Mock())
+    with pytest.raises(OutOfMemoryError):
+        run(ours(), callback_on_step_end=Mock(side_effect=raised("full"), tensor_inputs=[]))
+    slab.release.assert_called_once()
+
+
+def test_previews_from_a_callback():
+    previews = []
+    image = run(
+        ours(), callback_on_step_end=lambda pipe, *rest: previews.extend(pipe.decode(rest[-1]["latents"]))
+    )
+    assert len(previews) == 3
+    assert np.array_equal(previews[-1], image[0])
+    with pytest.raises(InputError, match="latents"):
+        ours().decode(torch.zeros(4, 8, 8))
+
+
+def test_uploads_are_made_non_blocking():
+    seen = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((func.__name__, kwargs))
+            return func(*args, **kwargs or {})
+
+    with Spy(), NeverWait():
+        torch.linalg.solve(torch.eye(2), torch.ones(2)).to("meta")
+    assert ("to", {"non_blocking": True}) in seen
+    assert "linalg_solve_ex" in dict(seen)
 
 
 def test_callers_modes_change_nothing():

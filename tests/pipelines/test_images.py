@@ -108,7 +108,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 
 @pytest.mark.parametrize(
-    "source", ["missing.png", io.BytesIO(b"<html>"), io.BytesIO(saved(CLEAN).read()[:200])]
+    "source", [GREY.convert("I"), "missing.png", io.BytesIO(b"<html>"), io.BytesIO(saved(CLEAN).read()[:200])]
 )
 def test_unreadable(source):
     with pytest.raises(InputError, match="cannot be read"):

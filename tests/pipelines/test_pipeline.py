@@ -12,7 +12,18 @@ from accel_diffusion import AcceleratedSDXLPipeline
 from accel_diffusion.pipelines.samplers import SAMPLERS, make_scheduler
 from benchmarks.random_models import TINY
 from benchmarks.workflow_models import for_task, random_unet
-from tests.pipelines.parity import REQUEST, accelerate, assert_close, assert_parity, ours, run, seeded, tiny
+from tests.pipelines.parity import (
+    REQUEST,
+    accelerate,
+    assert_close,
+    assert_parity,
+    mask,
+    ours,
+    picture,
+    run,
+    seeded,
+    tiny,
+)
 
 NOISE = torch.randn(1, 4, 8, 8, generator=seeded(5))
 ARGUMENTS = {
@@ -188,7 +199,12 @@ def test_callbacks(callback):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"sampler": "euler-a", "width": 72, "height": 40, "num_images_per_prompt": 2}]
+    "arguments",
+    [
+        {},
+        {"image": picture(), "mask_image": mask()},
+        {"sampler": "euler-a", "width": 72, "height": 40, "num_images_per_prompt": 2},
+    ],
 )
 def test_onnxruntime(arguments):
     assert_close(run(accelerate(tiny(), backend="onnxruntime"), **arguments), run(ours(), **arguments))

@@ -16,6 +16,7 @@ from benchmarks.workflow_models import (
     TINY_SD,
     TINY_VISION,
     for_task,
+    random_controlnet,
     random_refiner,
     random_sd_pipeline,
     random_tiny_vae,
@@ -174,3 +175,19 @@ def test_tiny_vae(task, arguments):
     vae = random_tiny_vae(tiny(), width=16)
     vae.decoder.layers[-1].bias += 0.5  # its output is from 0 to 1
     assert_parity(for_task(tiny(), task, vae=vae), **arguments)
+
+
+def test_a_lora_reaches_every_unet_variant():
+    target = "up_blocks.0.attentions.0.transformer_blocks.0.attn2.to_v"
+    down, up = torch.randn(4, 64, generator=seeded(0)), torch.randn(64, 4, generator=seeded(1)) / 8
+    merged = random_unet(tiny(), TINY["unet"], seed=0)
+    merged.get_submodule(target).weight += 0.5 * up @ down
+    controlnet = random_controlnet(tiny(), TINY["unet"])
+    request = PAINT | {"control_image": picture(seed=1), "step_cache": 3}
+
+    pipe = accelerate(tiny(), controlnet=controlnet)
+    lora = {f"unet.{target}.lora_A.weight": down, f"unet.{target}.lora_B.weight": up}
+    pipe.load_lora_weights(lora, "style", activate=False)
+    styled = run(pipe, **request, loras={"style": 0.5})
+    assert_close(styled, run(accelerate(for_task(tiny(), unet=merged), controlnet=controlnet), **request))
+    assert (styled != run(pipe, **request)).mean() > 0.03

@@ -82,6 +82,12 @@ def test_spellings(checkpoint, trained, spelling):
     assert_merges_like(checkpoint, SPELLINGS[spelling](trained), trained)
 
 
+def test_alpha_may_be_a_plain_number(pipe, checkpoint):
+    trained = files.with_peft(pipe, targets={"unet": files.ATTENTION}, lora_alpha=1)
+    state = files.kohya_state(trained)
+    assert_merges_like(checkpoint, state | {key: 1 for key in state if key.endswith(".alpha")}, trained)
+
+
 def test_kohya_with_original_names_on_every_layer_and_onetrainers_projection(pipe, checkpoint):
     layers = [n for n, m in pipe.unet.named_modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)]
     trained = files.with_peft(
