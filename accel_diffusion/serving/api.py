@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import logging
 import re
 import time
 from collections.abc import Coroutine
@@ -22,6 +23,7 @@ from .service import Service
 from .settings import SettingError, explain
 from .worker import QueueFullError, StoppedError, Worker
 
+log = logging.getLogger(__name__)
 GONE = 499  # the usual status for a client that left; only the log and the metrics see it
 DECODERS = 4  # uploads unpacked at once
 _STATUSES = (
@@ -125,7 +127,7 @@ def _refuse(error: Exception, retry_after: int) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=GONE)
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail, None, None, **(error.headers or {}))
+        return refusal(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, UnknownModelError):
         return refusal(404, str(error), "model", "model_not_found")
     if isinstance(error, ValidationError):
@@ -133,9 +135,11 @@ def _refuse(error: Exception, retry_after: int) -> Response:
     for kind, status, code in _STATUSES:
         if isinstance(error, kind):
             headers = {"Retry-After": str(retry_after)} if status >= 429 else {}
-            return refusal(status, str(error), getattr(error, "field", None), code, **headers)
-    known = isinstance(error, AccelDiffusionError)
-    return refusal(500, str(error) if known else "The server failed. Its log has the cause.")
+            return refusal(status, str(error), getattr(error, "field", None), code, headers)
+    if isinstance(error, AccelDiffusionError):
+        log.error("%s", error)  # it may name the server's files
+    # uvicorn drops the connection after an unexpected error, so the client must not reuse it.
+    return refusal(500, "The server failed. Its log has the cause.", headers={"Connection": "close"})
 
 
 def _split_form(form: FormData) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,7 +19,11 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def refusal(
-    status: int, message: str, param: str | None = None, code: str | None = None, **headers: str
+    status: int,
+    message: str,
+    param: str | None = None,
+    code: str | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> JSONResponse:
     """An error in OpenAI's shape."""
     kind = (
@@ -60,7 +65,7 @@ class Gate:
             if scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode()):
                 return None
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            return refusal(401, message, None, None, **{"WWW-Authenticate": "Bearer"})
+            return refusal(401, message, headers={"WWW-Authenticate": "Bearer"})
         # Loopback alone would still let any web page that the user opens drive the server.
         places = "//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")
         if self.options.no_auth or all(map(_is_local, places)):

@@ -37,18 +37,13 @@ class LoraFolder:
         for name in strengths:
             file = self.find(name)
             stamp = file.stat().st_mtime_ns, file.stat().st_size
-            if self._loaded.get(name, stamp) != stamp:
-                self._drop(pipe, name)
-            if name not in self._loaded:
+            if self._loaded.get(name) != stamp:
+                stale = any(name in names for names in pipe.get_list_adapters().values())
                 try:
-                    pipe.load_lora_weights(file, adapter_name=name, activate=False)
+                    pipe.load_lora_weights(file, adapter_name=name, hotswap=stale, activate=False)
                 except ModelError as error:  # a client may read this, and need not learn our paths
                     raise ModelError(str(error).replace(str(file), file.name)) from None
                 self._loaded[name] = stamp
             self._loaded.move_to_end(name)
         while len(self._loaded) > MAX_LOADED:
-            self._drop(pipe, next(iter(self._loaded)))
-
-    def _drop(self, pipe: Any, name: str) -> None:
-        pipe.delete_adapters(name)
-        del self._loaded[name]
+            pipe.delete_adapters(self._loaded.popitem(last=False)[0])

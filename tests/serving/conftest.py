@@ -1,0 +1,8 @@
+import pytest
+
+from tests.serving.support import alone, tiny  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def pipe(tiny):  # noqa: F811
+    return tiny.load(progress=False)

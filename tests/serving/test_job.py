@@ -1,0 +1,164 @@
+import json
+import random
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from PIL import Image
+
+from accel_diffusion.errors import InputError
+from accel_diffusion.serving.identity import fingerprint
+from accel_diffusion.serving.job import draw_tasks, run_job, start_worker
+from accel_diffusion.serving.model import ModelOptions
+from tests.serving.support import QUICK, difference, flags, process, wait_until
+
+SAMPLE = Path(__file__).parent / "samples" / "job-1"
+
+
+@pytest.fixture
+def run(tmp_path, tiny, pipe):
+    with start_worker(pipe, tiny, 1) as worker:
+
+        def run(text, folder="out", model=tiny, defaults=QUICK, **options):
+            (tmp_path / "rows.csv").write_text(text)
+            draw = partial(draw_tasks, worker)
+            return run_job(tmp_path / "rows.csv", tmp_path / folder, model, defaults, draw, **options)
+
+        yield run
+
+
+def manifest(folder):
+    return [json.loads(line) for line in (folder / "manifest.jsonl").read_text().splitlines()]
+
+
+def stamps(folder):
+    return {file.name: (file.stat().st_ino, file.stat().st_mtime_ns) for file in folder.glob("*.png")}
+
+
+def test_rows_get_their_images_and_bad_rows_their_lines(run, tmp_path, alone, caplog):
+    rows = "prompt,seed,lora,clip skip,note\na cat,5,ink:0.5,,=1+1\na dog,x\na fox,,oil\nan owl,,,1\na hen"
+    assert run(rows) == (2, 0, 3)
+    cat, dog, fox, owl, hen = manifest(tmp_path / "out")
+    assert cat["extra"] == {"note": "=1+1"}
+    for row, values in ((cat, {"seed": 5, "loras": {"ink": 0.5}}), (hen, {"seed": hen["seed"]})):
+        assert (
+            difference(Image.open(tmp_path / "out" / row["file"]), alone(prompt=row["prompt"], **values)) == 0
+        )
+    for row, line, cause in ((dog, 3, "whole number"), (fox, 4, "no LoRA named"), (owl, 5, "penultimate")):
+        assert (row["line"], row["status"]) == (line, "failed") and cause in row["error"]
+        assert f"Line {line}: {row['error']}" in caplog.text
+
+
+def test_a_rerun_makes_only_what_is_missing_or_changed(run, tmp_path):
+    folder = tmp_path / "out"
+    assert run("prompt,steps,file\na cat\na cat\na dog\na fox\na hen,,hen\nan owl") == (6, 0, 0)
+    cat, second_cat, dog, fox, *_ = manifest(folder)
+    assert cat["seed"] != second_cat["seed"]
+    assert run("prompt,steps,file\nan owl\na hen,,hen\na fox\na cat\na dog\na cat") == (0, 6, 0)
+
+    before = stamps(folder)
+    (folder / dog["file"]).unlink()
+    (folder / fox["file"]).write_bytes((folder / fox["file"]).read_bytes()[:-100])
+    assert run("prompt,steps,file\na bee\na cat\na cat\na dog\na fox\na hen,3,hen\nan owl,3") == (5, 2, 0)
+    changed = {name for name, stamp in before.items() if stamps(folder)[name] != stamp}
+    assert changed == {dog["file"], fox["file"], "hen.png"}
+
+
+def test_a_model_is_known_by_its_content(run, tmp_path, tiny):
+    moved = replace(tiny, lora_dir=shutil.copytree(tiny.lora_dir, tmp_path / "loras"))
+    moved = replace(moved, model=str(shutil.copytree(tiny.model, tmp_path / "moved")))
+    rows = "prompt,lora\na cat,ink\na dog"
+    assert (run(rows), run(rows, model=moved)) == ((2, 0, 0), (0, 2, 0))
+    shutil.copy(moved.lora_dir / "clay.safetensors", moved.lora_dir / "ink.safetensors")
+    assert run(rows, model=moved) == (1, 1, 0)
+    weights = next(Path(moved.model).glob("unet/*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    assert fingerprint(moved.model) != fingerprint(tiny.model)
+
+
+def test_seeds_of_a_series_and_of_repeats(run, tmp_path):
+    rows = "prompt,seed,count\na cat\na cat\na dog,7,1\na dog,7,1"
+    assert run(rows, defaults=QUICK.replace(seed=10), count=2) == (5, 0, 0)
+    assert [row["seed"] for row in manifest(tmp_path / "out")] == [10, 11, 12, 13, 7, 7]
+
+
+def test_nothing_of_the_users_is_replaced(run, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    Image.new("RGB", (8, 8)).save(folder / "mine.png")
+    before = stamps(folder)
+    assert run("prompt,file\na cat,mine\na dog,pet\na fox,PET.png") == (1, 0, 2)
+    assert stamps(folder).items() > before.items()
+    with FileLock(folder / ".accel-diffusion.lock"), pytest.raises(InputError, match="Another job"):
+        run("prompt\na cat")
+    (folder / "manifest.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="not a job's manifest"):
+        run("prompt\na cat")
+
+
+def test_a_stored_job_is_still_complete(tmp_path):
+    folder = shutil.copytree(SAMPLE, tmp_path / "job")
+    assert run_job(folder / "prompts.csv", folder, ModelOptions("some/model"), QUICK, None) == (0, 3, 0)
+    assert manifest(folder) == manifest(SAMPLE)
+
+
+@pytest.mark.parametrize(("rows", "kills"), [(24, 4), pytest.param(300, 40, marks=pytest.mark.slow)])
+def test_a_job_killed_at_random_ends_with_every_image_once(tmp_path, tiny, alone, rows, kills):
+    (tmp_path / "rows.txt").write_text("".join(f"cat {i}\n" for i in range(rows)))
+    folder, chance, seen = tmp_path / "out", random.Random(0), {}
+    command = "batch", tmp_path / "rows.txt", "-o", folder, *flags(tiny)
+    for _ in range(kills):
+        with process(*command) as job:
+            wait_until(lambda: len(list(folder.glob("*.png"))) > len(seen) or not job.is_alive())
+            time.sleep(chance.uniform(0, 0.1))
+        assert stamps(folder).items() >= seen.items()
+        seen.update(stamps(folder))
+    with process(*command) as job:
+        job.join(300)
+        assert job.exitcode == 0
+
+    assert seen and stamps(folder).items() >= seen.items()
+    done = manifest(folder)
+    assert [(row["line"], row["status"]) for row in done] == [(i + 1, "done") for i in range(rows)]
+    names = {row["file"] for row in done} | {"manifest.jsonl"}
+    assert {file.name for file in folder.iterdir()} - {".accel-diffusion.lock"} == names
+    for row in done:  # the job ran on one thread, which may round differently
+        assert (
+            difference(Image.open(folder / row["file"]), alone(prompt=row["prompt"], seed=row["seed"])) <= 1
+        )
+
+
+PEAK = """
+import sys
+from pathlib import Path
+from accel_diffusion.serving.job import Outcome, run_job
+from accel_diffusion.serving.model import ModelOptions
+from accel_diffusion.serving.settings import Settings
+
+def draw(tasks):
+    print(sum(1 for _ in tasks))
+    yield from ()
+
+folder = Path(sys.argv[1])
+for rows in (3000, int(sys.argv[2])):
+    with (folder / "rows.csv").open("w") as file:
+        file.write("prompt,steps\\n")
+        file.writelines(f"{i} {'a lighthouse ' * 80},20\\n" for i in range(rows))
+    run_job(folder / "rows.csv", folder, ModelOptions(), Settings(), draw)
+    print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("rows", [15_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_does_not_grow_with_the_rows(tmp_path, rows):
+    output = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path, str(rows)])
+    _, small_kib, tasks, large_kib = map(int, output.split())
+    print(f"Peak memory: {small_kib} KiB for 3,000 rows, {large_kib} KiB for {rows:,}")
+    assert tasks == rows
+    assert large_kib - small_kib < 4096  # each row alone is over 1 KiB
