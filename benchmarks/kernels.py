@@ -9,9 +9,8 @@ from unittest.mock import patch
 import torch
 
 from accel_diffusion.ops import fused, packing, tiles
-from accel_diffusion.ops.kernels.attention import Blocks, short_attention
+from accel_diffusion.ops.kernels.attention import Blocks
 from accel_diffusion.ops.kernels.gpu import Scaled
-from accel_diffusion.ops.kernels.layer_norm import layer_norm
 from accel_diffusion.ops.kernels.tiling import Tile
 from accel_diffusion.ops.reference import Affine
 
@@ -62,10 +61,10 @@ def product(op, shape, outputs, fp8):
         if wide <= outputs and wide + narrow < outputs + 32:
             tile = tiles.hopper_tile(pixels, wide, narrow, side, fp8, gated)
             options[f"{2 * pixels}x{wide + narrow}"] = tile
-            if narrow:
-                options["rs"] = tile._replace(rs=True)
-                if fp8 and shape[1] % 128:
-                    options["d64"] = tiles.hopper_tile(pixels, wide, narrow, side, fp8, gated, 64)
+            if tile.stages < 3:
+                options[f"{2 * pixels}x{wide + narrow}"] = tiles.hopper_tile(
+                    pixels, wide, narrow, side, fp8, gated, 64
+                )
     if gated:
         options["portable"] = Tile(1, 128, 1, 256, 0, 3)
     run = getattr(OPS, "linear" if op == "qkv" else op)
@@ -75,14 +74,7 @@ def product(op, shape, outputs, fp8):
 
 def attention(batch, tokens, heads):
     q, k, v = randn(batch, tokens, 3 * 64 * heads).chunk(3, -1)
-    shapes = [
-        (64, 64, 4, 2),
-        (64, 64, 4, 3),
-        (64, 128, 4, 2),
-        (128, 64, 8, 3),
-        (128, 128, 8, 2),
-        (128, 64, 4, 3),
-    ]
+    shapes = [(64, 64, 4, 2), (64, 128, 4, 2), (128, 64, 8, 3), (128, 128, 8, 2)]
     options = {"library": None} | {str(s): Blocks(s[0], s[1], 32, *s[2:]) for s in shapes}
     report(
         f"attention {batch, tokens, heads}",
@@ -93,29 +85,14 @@ def attention(batch, tokens, heads):
 
 
 def small(tokens, width):
-    x, norm, kv = (
-        randn(2, tokens, width),
-        Affine(randn(width), randn(width)),
-        randn(2, 77, 2 * width).chunk(2, -1),
-    )
-    for fp8 in (False, True):
-        print(
-            "layer norm",
-            tokens,
-            fp8,
-            [
-                (w, round(microseconds([lambda: layer_norm(OPS.gpu, x, norm, 1e-5, fp8, None, w)] * 40), 1))
-                for w in (1, 2, 4)
-            ],
-        )
-    print(
-        "cross",
-        tokens,
-        [
-            (b, w, round(microseconds([lambda: short_attention(OPS.gpu, x, *kv, width // 64, b, w)] * 40), 1))
-            for b, w in ((64, 4), (128, 4), (128, 8), (32, 2))
-        ],
-    )
+    x, norm = randn(2, tokens, width), Affine(randn(width), randn(width))
+    keys_values = randn(2, 77, 2 * width).chunk(2, -1)
+    calls = {
+        "layer norm": lambda: OPS.layer_norm(x, norm, 1e-5),
+        "layer norm to fp8": lambda: OPS.layer_norm(x, norm, 1e-5, fp8=True),
+        "cross-attention": lambda: OPS.attention(x, *keys_values, width // 64),
+    }
+    print(tokens, width, {name: round(microseconds([call] * 40), 1) for name, call in calls.items()})
 
 
 def group(*shape):

@@ -13,7 +13,14 @@ from .kernels.tiling import Tile
 HOPPER = 90
 SHARED_BYTES = 225 << 10  # Hopper's, less room for barriers and biases
 # (pixels in each of two patches, wide, narrow): the share of the best tile's speed that it reaches
-HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64, 128, 0): 0.85}
+HOPPER_TILES = {
+    (64, 256, 0): 1.0,
+    (128, 128, 0): 0.97,
+    (64, 128, 32): 0.92,
+    (64, 128, 0): 0.85,
+    (64, 256, 64): 0.0,
+    (128, 128, 32): 0.0,
+}
 WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library is faster
 
 
@@ -67,4 +74,4 @@ def choose_blocks(gpu: Gpu, keys: int, head: int) -> Blocks | None:
     """The blocks for attention, or None where the library is faster."""
     if gpu.capability != HOPPER or keys > 2048 or head not in (32, 64):
         return None
-    return Blocks(64, 64, 32, 4, 2)
+    return Blocks(64, 128, 32, 4, 2)

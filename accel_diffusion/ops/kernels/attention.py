@@ -56,17 +56,17 @@ def _attention(Q, K, V, KTail, VTail, Y, keys, scale, OVERLAP: tl.constexpr):
 
 def attention(gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     batch, queries, width = q.shape
-    y = q.new_empty(q.shape)
+    y, head = q.new_empty(q.shape), width // heads
     counts = (blocks.queries, blocks.keys, blocks.keys, blocks.tail, blocks.tail, blocks.queries)
     gpu.launch(
         _attention,
         (triton.cdiv(queries, blocks.queries), heads, batch),
         *(
-            describe(tensor, [1, count, width // heads])
+            describe(tensor, [1, count, head])
             for tensor, count in zip((q, k, v, k, v, y), counts, strict=True)
         ),
         k.shape[1],
-        LOG2_E / math.sqrt(width // heads),
+        LOG2_E / math.sqrt(head),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
@@ -102,19 +102,16 @@ def _short_attention(
     tl.store(Y + (b * queries + token) * (tl.num_programs(1) * HEAD) + channel, total.to(q.dtype), inside)
 
 
-def short_attention(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int, block: int = 64, warps: int = 4
-) -> Tensor:
+def short_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     batch, queries, width = q.shape
     y, head = q.new_empty(q.shape), width // heads
     gpu.launch(
         _short_attention,
-        (triton.cdiv(queries, block), heads, batch),
+        (triton.cdiv(queries, 64), heads, batch),
         *(q, k, v, y, queries, k.shape[1], LOG2_E / math.sqrt(head), *q.stride()[:2], *k.stride()[:2]),
         HEAD=head,
         SIZE=max(16, triton.next_power_of_2(head)),
-        QUERIES=block,
-        num_warps=warps,
+        QUERIES=64,
     )
     return y
 

@@ -10,35 +10,58 @@ from ..reference import Affine
 from .gpu import Gpu, Scaled, await_inputs
 
 FP8_MAX = tl.constexpr(packing.FP8_MAX)
+ROWS = tl.constexpr(4)  # a program, one for each warp
 
 
-@triton.jit
-def _layer_norm(X, Residual, Weight, Bias, Y, YScale, width, eps, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    channel = tl.arange(0, BLOCK)
-    inside, place = channel < width, tl.program_id(0).to(tl.int64) * width + channel
+@triton.jit(do_not_specialize=["tokens"])
+def _layer_norm(
+    X, Residual, Weight, Bias, Y, YScale, tokens, eps,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A token is held as several runs of channels, since a block would pad 1,280 to 2,048."""
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    lane = tl.arange(0, RUN)[None, :]
+    place = token.to(tl.int64) * WIDTH + lane
     await_inputs(OVERLAP)
-    x = tl.load(X + place, inside, 0.0).to(tl.float32)
-    weight, bias = tl.load(Weight + channel, inside, 0.0), tl.load(Bias + channel, inside, 0.0)
-    if Residual is not None:
-        x += tl.load(Residual + place, inside, 0.0).to(tl.float32)
-        tl.store(X + place, x.to(X.dtype.element_ty), inside)
-    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / width + eps) * weight.to(tl.float32) + bias.to(tl.float32)
+    xs, total = (), tl.zeros((ROWS, RUN), tl.float32)
+    for start in tl.static_range(0, WIDTH, RUN):
+        inside = (token < tokens) & (start + lane < WIDTH)
+        x = tl.load(X + place + start, inside, 0.0).to(tl.float32)
+        if Residual is not None:
+            x += tl.load(Residual + place + start, inside, 0.0).to(tl.float32)
+        xs, total = xs + (x,), total + x
+    mean, squares = tl.sum(total, 1)[:, None] / WIDTH, tl.zeros((ROWS, RUN), tl.float32)
+    for start in tl.static_range(0, WIDTH, RUN):
+        apart = tl.where(start + lane < WIDTH, xs[start // RUN] - mean, 0.0)
+        squares += apart * apart
+
+    ys, slope, squares = (), tl.rsqrt(tl.sum(squares, 1)[:, None] / WIDTH + eps), tl.zeros_like(squares)
+    for start in tl.static_range(0, WIDTH, RUN):
+        channel = tl.broadcast_to(start + lane, (ROWS, RUN))
+        y = (xs[start // RUN] - mean) * slope * tl.load(Weight + channel, channel < WIDTH, 0.0).to(tl.float32)
+        y += tl.load(Bias + channel, channel < WIDTH, 0.0).to(tl.float32)
+        ys, squares = ys + (y,), squares + y * y
+    shrink = 1.0
     if YScale is not None:  # by the token's length, which bounds every value and every product with it
-        scale = tl.sqrt(tl.sum(y * y) + 1e-20) / FP8_MAX
-        tl.store(YScale + tl.program_id(0), scale)
-        y *= 1 / scale
-    tl.store(Y + place, y.to(Y.dtype.element_ty), inside)
+        scale = tl.sqrt(tl.sum(squares, 1)[:, None] + 1e-20) / FP8_MAX
+        tl.store(YScale + token + lane, scale, (token < tokens) & (lane == 0))
+        shrink = 1 / scale
+    for start in tl.static_range(0, WIDTH, RUN):
+        inside = (token < tokens) & (start + lane < WIDTH)
+        tl.store(Y + place + start, (ys[start // RUN] * shrink).to(Y.dtype.element_ty), inside)
+        if Residual is not None:
+            tl.store(X + place + start, xs[start // RUN].to(X.dtype.element_ty), inside)
 
 
 def layer_norm(
-    gpu: Gpu, x: Tensor, norm: Affine, eps: float, fp8: bool, residual: Tensor | None = None, warps: int = 0
+    gpu: Gpu, x: Tensor, norm: Affine, eps: float, fp8: bool, residual: Tensor | None = None
 ) -> Tensor | Scaled:
     """Normalise contiguous `x`. A `residual` is first added to `x`, in place."""
     width = x.shape[-1]
-    tokens, block = x.numel() // width, triton.next_power_of_2(width)
+    tokens = x.numel() // width
     y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
     scale = x.new_empty(tokens, dtype=torch.float32) if fp8 else None
-    arguments = (x, residual, norm.weight, norm.bias, y, scale, width, eps)
-    gpu.launch(_layer_norm, (tokens,), *arguments, BLOCK=block, num_warps=warps or max(1, block // 1024))
+    arguments = (x, residual, norm.weight, norm.bias, y, scale, tokens, eps)
+    grid = (triton.cdiv(tokens, ROWS.value),)
+    gpu.launch(_layer_norm, grid, *arguments, WIDTH=width, RUN=128 if width % 256 else 256)
     return y if scale is None else Scaled(y, scale, x.dtype)

@@ -71,10 +71,10 @@ def matmul(
         kernel, blocks, widths = _matmul, describe, [tile.wide]
         constants = {"num_warps": tile.rows * tile.columns // 16, "num_stages": tile.stages}
     else:
-        from . import matmul_hopper  # Gluon changes between releases, so it is imported only where chosen
+        from . import hopper, matmul_hopper  # Gluon changes between releases: import it only where chosen
 
-        kernel, blocks, widths = matmul_hopper.matmul_hopper, matmul_hopper.describe, [tile.wide, tile.narrow]
-        constants = {"STAGES": tile.stages, "RS": tile.rs}
+        kernel, blocks, widths = matmul_hopper.matmul_hopper, hopper.describe, [tile.wide, tile.narrow]
+        constants = {"STAGES": tile.stages}
 
     descriptors: list[Any] = [blocks(x, [*patch, depth])]
     for width in widths:

@@ -1,51 +1,23 @@
-"""The matrix product on Hopper, in Gluon: one warp fetches, and a group of four warps multiplies each patch.
+"""The matrix product on Hopper, in Gluon: each of two groups of warps multiplies one patch.
 
-The fetcher runs ahead through a ring of shared-memory stages, across tiles, so the next tile is waiting when
-a group has stored the last. Gluon has no interpreter: only a GPU can check this file's values.
+The fetcher runs ahead across tiles, so the next tile is waiting when a group has stored the last.
 """
 
-from typing import Any
-
 import triton.experimental.gluon.language as gl
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.runtime.jit import mangle_type
 
-from .gpu import aligned_strides, await_inputs
+from .gpu import await_inputs
+from .hopper import accumulator, advance, barriers, buffers, release
 from .tiling import apply_gates, load_scales, locate, split_tile
 
 PATCHES = gl.constexpr(2)
 
 
-def describe(tensor: Tensor, block: list[int]) -> Any:
-    layout = gl.NVMMASharedLayout.get_default_for(block, gl.dtype(mangle_type(tensor).removeprefix("*")))
-    return TensorDescriptor(tensor, list(tensor.shape), aligned_strides(tensor), block, layout)
-
-
-@gluon.jit
-def _buffers(descriptor, count: gl.constexpr):
-    return gl.allocate_shared_memory(descriptor.dtype, [count] + descriptor.block_shape, descriptor.layout)
-
-
-@gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), count=arrivals)
-    return barriers
-
-
 @gluon.jit
 def _as_matrix(patch):
     return patch.reshape([patch.shape[1] * patch.shape[2], patch.shape[3]])
-
-
-@gluon.jit
-def _next(stage, phase, stages: gl.constexpr):
-    return gl.where(stage == stages - 1, 0, stage + 1), phase ^ (stage == stages - 1).to(gl.int32)
 
 
 @gluon.jit
@@ -74,12 +46,7 @@ def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
                 b, i, j = corners[p]
                 corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
                 tma.async_copy_global_to_shared(X, corner, full, xs.index(stage * PATCHES + p))
-            stage, phase = _next(stage, phase, filled.shape[0])
-
-
-@gluon.constexpr_function
-def _accumulator(width, dtype):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
+            stage, phase = advance(stage, phase, filled.shape[0])
 
 
 @gluon.jit
@@ -91,29 +58,15 @@ def _settle(totals, running: gl.constexpr):
 
 
 @gluon.jit
-def _issue(ring, stage, phase, totals, add, p, RS: gl.constexpr):
+def _issue(ring, stage, phase, totals, add, p):
     """Start one stage's products, and wait for those of the stage before."""
     xs, ws, filled, _ = ring
     mbarrier.wait(filled.index(stage), phase)
     x, started = _as_matrix(xs.index(stage * PATCHES + p)), ()
-    if RS:
-        x = x.load(gl.DotOperandLayout(0, totals[0].type.layout, 32 // xs.dtype.primitive_bitwidth))
     for part in gl.static_range(len(ws)):
-        w, a = ws[part].index(stage).permute((1, 0)), x
-        if RS:
-            a = gl.convert_layout(
-                x,
-                gl.DotOperandLayout(0, totals[part].type.layout, 32 // xs.dtype.primitive_bitwidth),
-                assert_trivial=True,
-            )
-        started += (hopper.warpgroup_mma(a, w, totals[part], use_acc=add, is_async=True),)
-    return _settle(started, 0 if RS else len(ws))
-
-
-@gluon.jit
-def _release(drained, stage):
-    gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(drained.index(stage))
+        w = ws[part].index(stage).permute((1, 0))
+        started += (hopper.warpgroup_mma(x, w, totals[part], use_acc=add, is_async=True),)
+    return _settle(started, len(ws))
 
 
 @gluon.jit
@@ -131,7 +84,7 @@ def _spread(values, like, axis: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, RS: gl.constexpr):
+def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr):
     Ys, Residuals, ring, staging, arrived, sizes = work
     xs, ws, filled, drained = ring
     batch, height, width, _, outputs, _, _, down, across, steps = sizes
@@ -145,11 +98,9 @@ def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, RS
         totals = ()
         for part in gl.static_range(parts):
             totals += (
-                gl.full(
-                    [pixels, ws[part].shape[1]], 0, gl.float32, _accumulator(ws[part].shape[1], xs.dtype)
-                ),
+                gl.full([pixels, ws[part].shape[1]], 0, gl.float32, accumulator(ws[part].shape[1], xs.dtype)),
             )
-        totals = _issue(ring, stage, phase, totals, False, p, RS)
+        totals = _issue(ring, stage, phase, totals, False, p)
 
         # Ask now for all that the end of the tile needs, while the first products run.
         m, n = split_tile(tile, down, across)
@@ -169,17 +120,17 @@ def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, RS
                 _per_channel(WeightScale, n * span + part * wide, outputs, ws[part].shape[1], 1.0),
             )
         if XScale is not None:
-            token = j + gl.arange(0, pixels, gl.SliceLayout(1, _accumulator(wide, xs.dtype)))
+            token = j + gl.arange(0, pixels, gl.SliceLayout(1, accumulator(wide, xs.dtype)))
             scale, shrink = load_scales(XScale, YScale, b, token, batch, width, n == 0, SIDE)
 
         for _step in range(1, steps):
             previous = stage
-            stage, phase = _next(stage, phase, filled.shape[0])
-            totals = _issue(ring, stage, phase, totals, True, p, RS)
-            _release(drained, previous)
+            stage, phase = advance(stage, phase, filled.shape[0])
+            totals = _issue(ring, stage, phase, totals, True, p)
+            release(drained, previous)
         totals = _settle(totals, 0)
-        _release(drained, stage)
-        stage, phase = _next(stage, phase, filled.shape[0])
+        release(drained, stage)
+        stage, phase = advance(stage, phase, filled.shape[0])
 
         if len(Residuals) > 0:
             mbarrier.wait(arrived.index(p), residual_phase)
@@ -194,7 +145,7 @@ def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, RS
                 y += out.load(y.type.layout).to(gl.float32)
             if fold == 2:
                 y = gl.convert_layout(
-                    apply_gates(y), _accumulator(out.shape[1], xs.dtype), assert_trivial=True
+                    apply_gates(y), accumulator(out.shape[1], xs.dtype), assert_trivial=True
                 )
                 if XScale is not None:
                     y *= _spread(shrink, y, 1)
@@ -221,7 +172,7 @@ def _present(wide, narrow):
 def matmul_hopper(
     X, W, Residual, Y, WNarrow, ResidualNarrow, YNarrow, XScale, WeightScale, Bias, YScale,
     batch, height, width, channels, outputs, top, left,
-    SIDE: gl.constexpr, STAGES: gl.constexpr, RS: gl.constexpr, OVERLAP: gl.constexpr,
+    SIDE: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     Weights, Residuals, Ys = _present(W, WNarrow), _present(Residual, ResidualNarrow), _present(Y, YNarrow)
     across = gl.cdiv(outputs, W.block_shape[0] + (0 if WNarrow is None else WNarrow.block_shape[0]))
@@ -231,15 +182,15 @@ def matmul_hopper(
 
     ws, staging = (), ()
     for part in gl.static_range(len(Weights)):
-        ws += (_buffers(Weights[part], STAGES),)
-        staging += (_buffers(Ys[part], PATCHES),)
-    ring = (_buffers(X, STAGES * PATCHES), ws, _barriers(STAGES, 1), _barriers(STAGES, PATCHES))
-    work = (Ys, Residuals, ring, staging, _barriers(PATCHES, 1), sizes)
+        ws += (buffers(Weights[part], STAGES),)
+        staging += (buffers(Ys[part], PATCHES),)
+    ring = (buffers(X, STAGES * PATCHES), ws, barriers(STAGES, 1), barriers(STAGES, PATCHES))
+    work = (Ys, Residuals, ring, staging, barriers(PATCHES, 1), sizes)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (gl.to_tensor(0), work, XScale, WeightScale, Bias, YScale, SIDE, RS)),
-            (_multiply, (gl.to_tensor(1), work, XScale, WeightScale, Bias, YScale, SIDE, RS)),
+            (_multiply, (gl.to_tensor(0), work, XScale, WeightScale, Bias, YScale, SIDE)),
+            (_multiply, (gl.to_tensor(1), work, XScale, WeightScale, Bias, YScale, SIDE)),
             (_fetch, (X, Weights, ring, sizes, SIDE, OVERLAP)),
         ],
         [4, 1],

@@ -30,7 +30,6 @@ class Tile(NamedTuple):
     narrow: int
     stages: int
     depth: int = 128  # bytes of each input pixel taken at a time
-    rs: bool = False
 
     def count(self, shape: tuple[int, ...], outputs: int) -> int:
         patches = shape[0] * -(-shape[1] // self.rows) * -(-shape[2] // self.columns)

@@ -1,0 +1,49 @@
+"""Gluon's plumbing. One warp fetches into a ring of shared-memory stages; groups of four compute.
+
+Gluon has no interpreter: only a GPU can check its values.
+"""
+
+from typing import Any
+
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.runtime.jit import mangle_type
+
+from .gpu import aligned_strides
+
+
+def describe(tensor: Tensor, block: list[int]) -> Any:
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.dtype(mangle_type(tensor).removeprefix("*")))
+    return TensorDescriptor(tensor, list(tensor.shape), aligned_strides(tensor), block, layout)
+
+
+@gluon.jit
+def buffers(descriptor, count: gl.constexpr):
+    return gl.allocate_shared_memory(descriptor.dtype, [count] + descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
+def barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    ring = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(ring.index(i), count=arrivals)
+    return ring
+
+
+@gluon.jit
+def advance(stage, phase, stages: gl.constexpr):
+    return gl.where(stage == stages - 1, 0, stage + 1), phase ^ (stage == stages - 1).to(gl.int32)
+
+
+@gluon.jit
+def release(drained, stage):
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(drained.index(stage))
+
+
+@gluon.constexpr_function
+def accumulator(width, dtype):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
