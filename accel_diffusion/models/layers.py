@@ -64,7 +64,9 @@ class GEGLU(Linear):
         self.out = Linear(scope, out)
         both = weight, bias = f"{name}.weight", f"{name}.bias"
         if self.fp8:
-            self._declare_weight(scope, name, both, lambda w, b: interleave_gates(without_reach(w, w, b)), True)
+            self._declare_weight(
+                scope, name, both, lambda w, b: interleave_gates(without_reach(w, w, b)), True
+            )
             scope.declare(bias, both, lambda w, b: interleave_gates(without_reach(b, w, b)), torch.float32)
             sources = [f"{out}.weight", *both]
             self.out._declare_weight(scope, out, sources, lambda o, w, b: o * geglu_reach(w, b), True)

@@ -63,7 +63,10 @@ class Trunk:
 
         def stages(block: Scope, count: int) -> list[Stage]:
             indices = range(len(block.each("resnets")))
-            return [Stage(block, i, config, count, self.time, self.context) for i in indices]
+            fp8 = all(
+                block is not outer for outer in downs[:1] + ups[-1:]
+            )  # these would make most of the error
+            return [Stage(block, i, config, count, self.time, self.context, fp8) for i in indices]
 
         self.conv_in = Conv(scope, "conv_in")
         self.down = [stages(block, count) for block, count in zip(downs, heads, strict=True)]

@@ -1,17 +1,24 @@
 """The UNet's blocks. What depends only on the prompt or the timestep arrives ready-made, in `Conditions`."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
+from ..ops.packing import normed_reach
 from .layers import GEGLU, GroupNorm, LayerNorm, Linear, Resnet, to_image, to_tokens
 from .network import Config, Scope, Tensors
 
 
-class Conditions(NamedTuple):
+@dataclass
+class Conditions:
     time: Tensor  # [batch, the channels of every resnet]
     contexts: list[Tensor]  # text, then image prompts: [batch, tokens, keys and values of every layer]
+
+    @cached_property
+    def text_reach(self) -> Tensor:
+        return torch.linalg.vector_norm(self.contexts[0], torch.inf, dim=1)
 
 
 @dataclass
@@ -32,27 +39,34 @@ class TransformerBlock:
         self.ops, self.heads = scope.ops, heads
         self.norm1, self.norm2, self.norm3 = (LayerNorm(scope, f"norm{i}", 1e-5) for i in (1, 2, 3))
         self.qkv = Linear(scope / "attn1", "to_q", "to_k", "to_v", fp8=True)
-        self.self_out = Linear(scope / "attn1", "to_out.0")
+        self.self_out = Linear(scope / "attn1", "to_out.0", fp8=True)
         self.query = Linear(scope / "attn2", "to_q", fp8=True)
-        self.cross_out = Linear(scope / "attn2", "to_out.0")
+        self.cross_out = Linear(scope / "attn2", "to_out.0", fp8=True)
         self.columns = context.claim(scope / "attn2", 2 * self.query.width)
         self.geglu = GEGLU(scope, "ff.net.0.proj", "ff.net.2")
+        if self.self_out.fp8:
+            sources = ["attn1.to_v.weight", "norm1.weight", "norm1.bias"]
+            self.reach = scope.declare("attn1.reach", sources, normed_reach, torch.float32)
 
     def __call__(
-        self, w: Tensors, pending: Linear, h: Tensor, x: Tensor | None, contexts: list[Tensor]
+        self, w: Tensors, pending: Linear, h: Tensor, x: Tensor | None, conditions: Conditions
     ) -> tuple[Linear, Tensor, Tensor]:
         """The stream is `pending(h) + x`, in and out: each projection runs with the norm that follows it."""
         x, h = self.norm1.after(w, pending, h, x, self.qkv.fp8)
         q, k, v = self.qkv(w, h).chunk(3, dim=-1)
-        x, h = self.norm2.after(w, self.self_out, self.ops.attention(q, k, v, self.heads), x, self.query.fp8)
-        q = self.query(w, h)
-        text, *images = (self._attend(q, context) for context in contexts)
-        x, h = self.norm3.after(w, self.cross_out, sum(images, text), x, self.geglu.fp8)
+        h = self.ops.attention(q, k, v, self.heads, reach=w[self.reach][None] if self.self_out.fp8 else None)
+        x, h = self.norm2.after(w, self.self_out, h, x, self.query.fp8)
+        h = self._attend(self.query(w, h), conditions)
+        x, h = self.norm3.after(w, self.cross_out, h, x, self.geglu.fp8)
         return self.geglu.out, self.geglu.gate(w, h), x
 
-    def _attend(self, q: Tensor, context: Tensor) -> Tensor:
-        k, v = context[..., self.columns].chunk(2, dim=-1)
-        return self.ops.attention(q, k, v, self.heads)
+    def _attend(self, q: Tensor, conditions: Conditions) -> Tensor:
+        reach = None
+        if self.cross_out.fp8 and len(conditions.contexts) == 1:
+            _, reach = conditions.text_reach[:, self.columns].chunk(2, dim=-1)
+        pairs = (context[..., self.columns].chunk(2, dim=-1) for context in conditions.contexts)
+        text, *images = (self.ops.attention(q, k, v, self.heads, reach=reach) for k, v in pairs)
+        return sum(images, text)
 
 
 class Transformer:
@@ -61,10 +75,10 @@ class Transformer:
         self.proj_in, self.proj_out = Linear(scope, "proj_in"), Linear(scope, "proj_out")
         self.blocks = [TransformerBlock(s, heads, context) for s in scope.each("transformer_blocks")]
 
-    def __call__(self, w: Tensors, image: Tensor, contexts: list[Tensor]) -> Tensor:
+    def __call__(self, w: Tensors, image: Tensor, conditions: Conditions) -> Tensor:
         pending, h, x = self.proj_in, to_tokens(self.norm(w, image)), None
         for block in self.blocks:
-            pending, h, x = block(w, pending, h, x, contexts)
+            pending, h, x = block(w, pending, h, x, conditions)
         return to_image(self.proj_out(w, pending(w, h, x), to_tokens(image)), image)
 
 
@@ -72,14 +86,14 @@ class Stage:
     """A resnet, and the transformer after it if the block has one."""
 
     def __init__(
-        self, block: Scope, index: int, config: Config, heads: int, time: Columns, context: Columns
+        self, block: Scope, index: int, config: Config, heads: int, time: Columns, context: Columns, fp8: bool
     ) -> None:
         groups, resnet, attention = (
             config["norm_num_groups"],
             block / "resnets" / index,
             block / "attentions" / index,
         )
-        self.resnet = Resnet(resnet, groups, config["norm_eps"], fp8=True)
+        self.resnet = Resnet(resnet, groups, config["norm_eps"], fp8)
         self.width = self.resnet.conv1.width
         self.columns = time.claim(resnet, self.width)
         self.transformer = (
@@ -88,4 +102,4 @@ class Stage:
 
     def __call__(self, w: Tensors, x: Tensor, conditions: Conditions) -> Tensor:
         x = self.resnet(w, x, conditions.time[:, self.columns])
-        return self.transformer(w, x, conditions.contexts) if self.transformer else x
+        return self.transformer(w, x, conditions) if self.transformer else x

@@ -24,7 +24,9 @@ class BandedOps(Ops):
         residual = None if residual is None else residual.to(self.device)
         return self.inner.linear(x.to(self.device), layer, residual)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False, reach: Tensor | None = None
+    ) -> Tensor:
         return self.inner.attention(q, k, v, heads, causal)
 
     def conv(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from .kernels.tiling import Tile
 from .reference import Affine, Ops
 from .tiles import choose_blocks, choose_tile
 
-Activation = Any  # a Tensor; or a Scaled, on its way from a norm to an FP8 layer
+Activation = Any  # a Tensor; or a Scaled, on its way to an FP8 layer
 
 
 class FusedOps(Ops):
@@ -28,6 +28,7 @@ class FusedOps(Ops):
         self.gpu, self.fp8 = Gpu.of(device), fp8
 
     def linear(self, x: Activation, layer: Affine, residual: Tensor | None = None) -> Tensor:
+        x = self._cast(x, layer)
         if tile := self._tile(_as_row(x), layer):
             y = _empty(x, *_values(x).shape[:-1], len(layer.weight))
             matmul(self.gpu, tile, _as_row(x), _one_tap(layer), _as_row(y), _as_row(residual))
@@ -56,21 +57,24 @@ class FusedOps(Ops):
         eps: float,
         fp8: bool = False,
     ) -> tuple[Tensor, Activation]:
+        x = self._cast(x, layer)
         if self._tile(_as_row(x), layer):
             return super().linear_norm(x, layer, residual, norm, eps, fp8)
         stream = super().linear(x, layer)
         return stream, layer_norm(self.gpu, stream, norm, eps, fp8, _dense(residual))
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False, reach: Tensor | None = None
+    ) -> Activation:
         head, keys = q.shape[-1] // heads, k.shape[1]
         if causal or head % 8 or q.itemsize != 2:
             return super().attention(q, k, v, heads, causal)
         if heads == 1 and head > 256:
             return wide_attention(self.gpu, q, k, v)
         if keys <= 80 and head <= 128:
-            return short_attention(self.gpu, q, k, v, heads)
+            return short_attention(self.gpu, q, k, v, heads, reach)
         if blocks := choose_blocks(self.gpu, keys, head):
-            return attention(self.gpu, blocks, q, k, v, heads)
+            return attention(self.gpu, blocks, q, k, v, heads, reach)
         return super().attention(q, k, v, heads)
 
     def group_norm(
@@ -115,6 +119,12 @@ class FusedOps(Ops):
 
     def concat(self, x: Tensor, skip: Tensor) -> Tensor:
         return _image(torch.cat([_pixels(x), _pixels(skip)], dim=-1))
+
+    def _cast(self, x: Activation, layer: Affine) -> Activation:
+        """To FP8, if the layer needs that and whatever made `x` could not do it."""
+        if layer.scale is None or isinstance(x, Scaled):
+            return x
+        return layer_norm(self.gpu, x.contiguous(), None, 0.0, fp8=True)
 
     def _add(self, image: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
         return _image(add_(self.gpu, _pixels(image), bias, residual))

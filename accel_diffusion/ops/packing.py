@@ -6,6 +6,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+LENGTHENING = 1 + 2**-4  # the most that rounding to FP8 adds to a vector
 GATE_RUN = 8  # value and gate rows alternate in runs this long, which puts each pair in one thread
 
 
@@ -41,14 +42,20 @@ def to_fp8(weight: Tensor) -> Tensor:
     return (weight / scale).to(FP8)
 
 
+def normed_reach(weight: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """For each output of a linear that reads a layer norm, a bound on its size, by Cauchy-Schwarz."""
+    token = len(gain) ** 0.5 * gain.abs().max().float() + torch.linalg.vector_norm(shift, dtype=torch.float32)
+    return torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32) * (token * LENGTHENING**2)
+
+
 def geglu_reach(weight: Tensor, bias: Tensor) -> Tensor:
     """For each output, `reach` such that |geglu(x)| <= reach * (|x|^2 + 1), by Cauchy-Schwarz.
 
     With `reach` moved into the next layer's weights, a token's length alone gives its FP8 scale.
     """
     lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).hypot(bias.float())
-    rounding = (1 + 2**-4) ** 4  # FP8 can lengthen the value's row, the gate's row, and the token in each
-    return (lengths.view(2, -1).prod(0) * rounding).clamp_min(1e-20)
+    # Rounded to FP8: the value's row, the gate's row, and the token in each.
+    return (lengths.view(2, -1).prod(0) * LENGTHENING**4).clamp_min(1e-20)
 
 
 def without_reach(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -45,7 +45,10 @@ class Ops:
         stream = self.linear(x, layer, residual)
         return stream, self.layer_norm(stream, norm, eps, fp8)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False, reach: Tensor | None = None
+    ) -> Tensor:
+        """`reach` [batch or 1, channels] bounds `v`, and says that only an FP8 layer reads the result."""
         q, k, v = (split_heads(t, heads) for t in (q, k, v))
         return merge_heads(F.scaled_dot_product_attention(q, k, v, is_causal=causal))
 

@@ -191,3 +191,22 @@ class TestFp8:
             relative_error(exact(y), REFERENCE.geglu(exact(x), exact(quantised(shrunk))))
             < TOLERANCE[packing.FP8]
         )
+
+    @pytest.mark.parametrize(("keys", "head"), [(77, 64), (130, 64), (130, 40)])
+    @pytest.mark.parametrize("rows", [1, 2])
+    def test_attention_then_linear(self, keys, head, rows):
+        q, (k, v) = randn(2, 70, 2 * head, scale=2), randn(2, keys, 4 * head, scale=2).chunk(2, -1)
+        v[1, :, 3] = 5000  # far past FP8's range
+        reach, out = v.abs().amax(1), quantised(layer(48, 2 * head))
+        y = FUSED.attention(q, k, v, 2, reach=reach if rows == 2 else reach.amax(0, keepdim=True))
+        expected = REFERENCE.linear(REFERENCE.attention(exact(q), exact(k), exact(v), 2), exact(out))
+        for image, wanted in zip(FUSED.linear(y, out), expected, strict=True):
+            assert relative_error(image, wanted) < TOLERANCE[packing.FP8]
+
+    def test_the_reach_after_a_norm_holds_in_the_worst_case(self):
+        tokens, norm = randn(1, 16, 64), Affine(randn(64, scale=0.01, mean=3), randn(64, scale=0.01))
+        x = FUSED.layer_norm(tokens, norm, 1e-5, fp8=True)
+        weight = REFERENCE.layer_norm(tokens[0], norm, 1e-5)  # each row points along a token
+        largest = FUSED.linear(x, quantised(Affine(weight)))[0].abs().amax(0)
+        share = largest / packing.normed_reach(weight, *norm[:2])
+        assert 0.8 < share.min() <= share.max() <= 1

@@ -96,7 +96,9 @@ class ExportOps(Ops):
         y = linear(x, layer.weight, layer.bias)
         return y if residual is None else y + residual
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, causal: bool = False, reach: Tensor | None = None
+    ) -> Tensor:
         return attention(q, k, v, heads, causal)
 
     def layer_norm(self, x: Tensor, norm: Affine, eps: float, fp8: bool = False) -> Tensor:

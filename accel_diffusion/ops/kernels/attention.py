@@ -1,14 +1,16 @@
 """Attention with an online softmax, and the softmax for a head too wide for that."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .gpu import Gpu, await_inputs, describe
+from .. import packing
+from .gpu import Gpu, Scaled, await_inputs, describe
+from .tiling import FP8_MAX
 
 LOG2_E = math.log2(math.e)
 MAX_SCORES = 1 << 26  # held at once by `wide_attention`: 256 MiB
@@ -20,6 +22,27 @@ class Blocks(NamedTuple):
     tail: int  # keys in each block after the last whole one
     warps: int
     stages: int
+
+
+def _outputs(q: Tensor, reach: Tensor | None) -> tuple[Tensor | Scaled, tuple[Any, ...], dict[str, int]]:
+    """The result, and the kernel's arguments for it. With `reach` [batch or 1, width], it is in FP8."""
+    if reach is None:
+        return (y := q.new_empty(q.shape)), (y, None, None, 0), {"WIDTH": 0}
+    y, scale = q.new_empty(q.shape, dtype=packing.FP8), q.new_empty(q.shape[:2].numel(), dtype=torch.float32)
+    arguments = (y, scale, reach, reach.stride(0) if len(reach) > 1 else 0)
+    return Scaled(y, scale, q.dtype), arguments, {"WIDTH": triton.next_power_of_2(q.shape[2])}
+
+
+@triton.jit
+def _shrink(YScale, Reach, stride, b, token, queries, width, WIDTH: tl.constexpr):
+    """What brings the result within FP8's range: as a mean of values, it is no larger than they are."""
+    scale = 1.0
+    if Reach is not None:
+        channel = tl.arange(0, WIDTH)
+        scale = tl.max(tl.load(Reach + b * stride + channel, channel < width, 0.0)).to(tl.float32)
+        scale = (scale + 1e-20) / FP8_MAX
+        tl.store(YScale + b * queries + token, scale, (token < queries) & (tl.program_id(1) == 0))
+    return 1 / scale
 
 
 @triton.jit
@@ -36,8 +59,11 @@ def _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, MASKED: tl.
     return new_peak, mass * decay + tl.sum(weights, 1), total
 
 
-@triton.jit(do_not_specialize=["keys"])
-def _attention(Q, K, V, KTail, VTail, Y, keys, scale, OVERLAP: tl.constexpr):
+@triton.jit(do_not_specialize=["tokens", "keys", "reach_stride"])
+def _attention(
+    Q, K, V, KTail, VTail, Y, YScale, Reach, reach_stride, tokens, keys, scale,
+    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     queries: tl.constexpr = Q.block_shape[1]
     size: tl.constexpr = Q.block_shape[2]
     first, head, b = tl.program_id(0) * queries, tl.program_id(1) * size, tl.program_id(2)
@@ -45,18 +71,22 @@ def _attention(Q, K, V, KTail, VTail, Y, keys, scale, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
 
     q = Q.load([b, first, head]).reshape(queries, size)
+    token, width = first + tl.arange(0, queries), tl.num_programs(1) * size
+    shrink = _shrink(YScale, Reach, reach_stride, b, token, tokens, width, WIDTH)
     peak, mass = tl.full((queries,), -float("inf"), tl.float32), tl.zeros((queries,), tl.float32)
     total = tl.zeros((queries, size), tl.float32)
     for start in range(0, whole, K.block_shape[1]):
         peak, mass, total = _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, False)
     for start in tl.range(whole, keys, KTail.block_shape[1], num_stages=1):
         peak, mass, total = _absorb(q, KTail, VTail, b, head, start, keys, scale, peak, mass, total, True)
-    Y.store([b, first, head], (total * (1 / mass)[:, None]).to(Y.dtype).reshape(Y.block_shape))
+    Y.store([b, first, head], (total * (shrink / mass)[:, None]).to(Y.dtype).reshape(Y.block_shape))
 
 
-def attention(gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def attention(
+    gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: int, reach: Tensor | None
+) -> Tensor | Scaled:
     batch, queries, width = q.shape
-    y, head = q.new_empty(q.shape), width // heads
+    head, (result, (y, *scaling), constants) = width // heads, _outputs(q, reach)
     counts = (blocks.queries, blocks.keys, blocks.keys, blocks.tail, blocks.tail, blocks.queries)
     gpu.launch(
         _attention,
@@ -65,18 +95,18 @@ def attention(gpu: Gpu, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, heads: 
             describe(tensor, [1, count, head])
             for tensor, count in zip((q, k, v, k, v, y), counts, strict=True)
         ),
-        k.shape[1],
-        LOG2_E / math.sqrt(head),
+        *(*scaling, queries, k.shape[1], LOG2_E / math.sqrt(head)),
+        **constants,
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
-    return y
+    return result
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit(do_not_specialize=["queries", "keys", "reach_stride"])
 def _short_attention(
-    Q, K, V, Y, queries, keys, scale, q_batch, q_token, kv_batch, kv_token,
-    HEAD: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, OVERLAP: tl.constexpr,
+    Q, K, V, Y, YScale, Reach, reach_stride, queries, keys, scale, q_batch, q_token, kv_batch, kv_token,
+    HEAD: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Up to 64 + 16 keys, all fetched at once: at one prompt's length the time is the loads' latency."""
     b, lane = tl.program_id(2).to(tl.int64), tl.arange(0, SIZE)[None, :]
@@ -93,27 +123,32 @@ def _short_attention(
     k_far = tl.load(K + kv + far * kv_token, (far < keys) & (lane < HEAD), 0.0)
     v_near = tl.load(V + kv + near * kv_token, (near < keys) & (lane < HEAD), 0.0)
     v_far = tl.load(V + kv + far * kv_token, (far < keys) & (lane < HEAD), 0.0)
+    width = tl.num_programs(1) * HEAD
+    shrink = _shrink(YScale, Reach, reach_stride, b, token, queries, width, WIDTH)
     first = tl.where((near < keys).T, tl.dot(q, k_near.T) * scale, -float("inf"))
     second = tl.where((far < keys).T, tl.dot(q, k_far.T) * scale, -float("inf"))
     peak = tl.maximum(tl.max(first, 1), tl.max(second, 1))[:, None]
     first, second = tl.exp2(first - peak), tl.exp2(second - peak)
     total = tl.dot(second.to(q.dtype), v_far, tl.dot(first.to(q.dtype), v_near))
-    total *= (1 / (tl.sum(first, 1) + tl.sum(second, 1)))[:, None]
-    tl.store(Y + (b * queries + token) * (tl.num_programs(1) * HEAD) + channel, total.to(q.dtype), inside)
+    total *= (shrink / (tl.sum(first, 1) + tl.sum(second, 1)))[:, None]
+    tl.store(Y + (b * queries + token) * width + channel, total.to(Y.dtype.element_ty), inside)
 
 
-def short_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def short_attention(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, heads: int, reach: Tensor | None
+) -> Tensor | Scaled:
     batch, queries, width = q.shape
-    y, head = q.new_empty(q.shape), width // heads
+    head, (result, outputs, constants) = width // heads, _outputs(q, reach)
     gpu.launch(
         _short_attention,
         (triton.cdiv(queries, 64), heads, batch),
-        *(q, k, v, y, queries, k.shape[1], LOG2_E / math.sqrt(head), *q.stride()[:2], *k.stride()[:2]),
+        *(q, k, v, *outputs, queries, k.shape[1], LOG2_E / math.sqrt(head), *q.stride()[:2], *k.stride()[:2]),
         HEAD=head,
         SIZE=max(16, triton.next_power_of_2(head)),
         QUERIES=64,
+        **constants,
     )
-    return y
+    return result
 
 
 @triton.jit(do_not_specialize=["keys"])
@@ -133,7 +168,7 @@ def _softmax(Scores, Weights, keys, stride, scale, BLOCK: tl.constexpr, OVERLAP:
 
 
 def wide_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """One head, a run of queries at a time, with FP32 scores. Memory grows with the tokens, not their square."""
+    """One head, a run of queries at a time, so that memory grows with the tokens and not their square."""
     keys, y = k.shape[1], q.new_empty(q.shape)
     if keys % 16:  # aligned rows keep cuBLAS on its fast kernels
         k, v = (torch.nn.functional.pad(t, (0, 0, 0, -keys % 16)) for t in (k, v))

@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import packing
 from ..reference import Affine
 from .gpu import Gpu, Scaled, await_inputs
+from .tiling import FP8_MAX
 
-FP8_MAX = tl.constexpr(packing.FP8_MAX)
 CHANNELS, PIXELS = tl.constexpr(64), tl.constexpr(64)  # one block
 
 
@@ -47,7 +47,7 @@ def _combine(
     X, Sums, Shift, Weight, Bias, Lines, Reach, pixels, channels, runs, shift_stride, eps,
     GROUP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Lines[batch, 2, channels]: each channel's slope and intercept. Reach[batch, groups] bounds the result."""
+    """Lines[batch, 2, channels]: slopes and intercepts. Reach[batch, groups] bounds the result."""
     group, b, size = tl.program_id(0), tl.program_id(1).to(tl.int64), channels // tl.num_programs(0)
     inside, channel = tl.arange(0, GROUP) < size, group * size + tl.arange(0, GROUP)
     total = tl.zeros((2048 // GROUP, GROUP), tl.float32)

@@ -8,8 +8,8 @@ from torch import Tensor
 from .. import packing
 from ..reference import Affine
 from .gpu import Gpu, Scaled, await_inputs
+from .tiling import FP8_MAX
 
-FP8_MAX = tl.constexpr(packing.FP8_MAX)
 ROWS = tl.constexpr(4)  # a program, one for each warp
 
 
@@ -30,19 +30,23 @@ def _layer_norm(
         if Residual is not None:
             x += tl.load(Residual + place + start, inside, 0.0).to(tl.float32)
         xs, total = xs + (x,), total + x
-    mean, squares = tl.sum(total, 1)[:, None] / WIDTH, tl.zeros((ROWS, RUN), tl.float32)
-    for start in tl.static_range(0, WIDTH, RUN):
-        apart = tl.where(start + lane < WIDTH, xs[start // RUN] - mean, 0.0)
-        squares += apart * apart
-
-    ys, slope, squares = (), tl.rsqrt(tl.sum(squares, 1)[:, None] / WIDTH + eps), tl.zeros_like(squares)
-    for start in tl.static_range(0, WIDTH, RUN):
-        channel = tl.broadcast_to(start + lane, (ROWS, RUN))
-        y = (xs[start // RUN] - mean) * slope * tl.load(Weight + channel, channel < WIDTH, 0.0).to(tl.float32)
-        y += tl.load(Bias + channel, channel < WIDTH, 0.0).to(tl.float32)
-        ys, squares = ys + (y,), squares + y * y
+    ys = xs
+    if Weight is not None:
+        mean, squares = tl.sum(total, 1)[:, None] / WIDTH, tl.zeros_like(total)
+        for start in tl.static_range(0, WIDTH, RUN):
+            apart = tl.where(start + lane < WIDTH, xs[start // RUN] - mean, 0.0)
+            squares += apart * apart
+        ys, slope = (), tl.rsqrt(tl.sum(squares, 1)[:, None] / WIDTH + eps)
+        for start in tl.static_range(0, WIDTH, RUN):
+            channel = tl.broadcast_to(start + lane, (ROWS, RUN))
+            weight = tl.load(Weight + channel, channel < WIDTH, 0.0).to(tl.float32)
+            bias = tl.load(Bias + channel, channel < WIDTH, 0.0).to(tl.float32)
+            ys += ((xs[start // RUN] - mean) * slope * weight + bias,)
     shrink = 1.0
     if YScale is not None:  # by the token's length, which bounds every value and every product with it
+        squares = tl.zeros_like(total)
+        for part in tl.static_range(len(ys)):
+            squares += ys[part] * ys[part]
         scale = tl.sqrt(tl.sum(squares, 1)[:, None] + 1e-20) / FP8_MAX
         tl.store(YScale + token + lane, scale, (token < tokens) & (lane == 0))
         shrink = 1 / scale
@@ -54,14 +58,14 @@ def _layer_norm(
 
 
 def layer_norm(
-    gpu: Gpu, x: Tensor, norm: Affine, eps: float, fp8: bool, residual: Tensor | None = None
+    gpu: Gpu, x: Tensor, norm: Affine | None, eps: float, fp8: bool, residual: Tensor | None = None
 ) -> Tensor | Scaled:
-    """Normalise contiguous `x`. A `residual` is first added to `x`, in place."""
+    """Normalise contiguous `x` or, with no `norm`, only cast it. A `residual` is first added, in place."""
     width = x.shape[-1]
     tokens = x.numel() // width
     y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
     scale = x.new_empty(tokens, dtype=torch.float32) if fp8 else None
-    arguments = (x, residual, norm.weight, norm.bias, y, scale, tokens, eps)
+    arguments = (x, residual, *(norm[:2] if norm else (None, None)), y, scale, tokens, eps)
     grid = (triton.cdiv(tokens, ROWS.value),)
     gpu.launch(_layer_norm, grid, *arguments, WIDTH=width, RUN=128 if width % 256 else 256)
     return y if scale is None else Scaled(y, scale, x.dtype)

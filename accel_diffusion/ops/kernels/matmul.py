@@ -1,4 +1,4 @@
-"""One matrix product for linears, GEGLU and convolutions, in 16 or 8 bits: the launcher, and a portable kernel."""
+"""One product for linears, GEGLU and convolutions, in 16 or 8 bits: the launcher, and a portable kernel."""
 
 from typing import Any
 
