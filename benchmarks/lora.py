@@ -3,24 +3,28 @@
     python -m benchmarks.lora [--json PATH]
 
 The LoRAs have rank 32 and cover every attention and feed-forward layer of the UNet and both text encoders.
+Their files were just written, so they are read from the page cache.
 Without a GPU the model keeps SDXL's layer count but is tiny in width, which times the host's share alone.
 """
 
 import argparse
 import itertools
-import json
 import re
 import statistics
 import tempfile
 from pathlib import Path
 
+import diffusers
 import torch
 import transformers
 from safetensors.torch import save_file
 
 from accel_diffusion import AcceleratedSDXLPipeline
-from benchmarks.random_models import FULL, TINY, random_pipeline
-from benchmarks.timing import CUDA, DEVICE, HALF, median_ms, seconds
+
+from . import subject
+from .cases import Results, exit_status
+from .random_models import FULL, TINY, random_pipeline
+from .timing import CUDA, DEVICE, HALF, median_ms, seconds
 
 TARGETS = re.compile(r"transformer_blocks\.|proj_(in|out)$|self_attn\.|mlp\.")
 PREFIXES = {
@@ -55,17 +59,8 @@ def write_lora(pipe, path, rank, seed):
 
 
 def time_ours(pipe, paths, report):
-    def draw():
-        side = 256 if CUDA else 16
-        generator = torch.Generator().manual_seed(0)
-        return pipe(
-            "a red circle",
-            height=side,
-            width=side,
-            num_inference_steps=1,
-            output_type="latent",
-            generator=generator,
-        ).images
+    def draw():  # the shapes of the speed benchmark, whose kernels may be compiled already
+        return subject.draw(pipe, steps=1, output_type="latent")
 
     plain, names = draw(), [path.stem for path in paths]
     memory = torch.cuda.memory_allocated() if CUDA else 0
@@ -95,20 +90,25 @@ def time_ours(pipe, paths, report):
 
 
 def time_diffusers(pipe, paths, report):
-    transformers.logging.set_verbosity_error()  # it lists every base weight as missing from the LoRA
+    for library in (diffusers, transformers):  # they list every other weight as missing from the LoRA
+        library.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     def load_and_fuse():
         pipe.load_lora_weights(paths[0].parent, weight_name=paths[0].name, adapter_name="a")
         pipe.fuse_lora()
 
+    turns = itertools.cycle("ab")
+
     def switch():
         pipe.unfuse_lora()
-        pipe.set_adapters("b", 0.8)
+        pipe.set_adapters(next(turns), 0.8)
         pipe.fuse_lora()
 
     report("diffusers: load from a file and fuse (ms)", 1e3 * seconds(load_and_fuse))
+    pipe.unfuse_lora()
     pipe.load_lora_weights(paths[1].parent, weight_name=paths[1].name, adapter_name="b")
+    pipe.fuse_lora()
     report("diffusers: switch between loaded LoRAs, fused (ms)", median_ms(switch, runs=3, warm_ups=0))
 
 
@@ -120,13 +120,10 @@ def main(arguments=None):
     parser.add_argument("--no-diffusers", action="store_true")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args(arguments)
-    results = {}
+    results = Results(options.json)
 
     def report(name, value):
-        results[name] = round(value, 1) if isinstance(value, float) else value
-        print(f"{name:55}{results[name]}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=2))
+        results.add({name: value})
 
     report("device", torch.cuda.get_device_name() if CUDA else "CPU")
     theirs = random_pipeline(TINY if options.tiny else FULL if CUDA else DEEP, device=DEVICE, dtype=HALF)
@@ -136,12 +133,16 @@ def main(arguments=None):
         report("matrices in a LoRA", counts[0])
         report("size of a file (MB)", paths[0].stat().st_size / 1e6)
         settings = {"backend": options.backend, "precision": options.precision, "progress": False}
-        with AcceleratedSDXLPipeline.from_pipe(theirs, device=DEVICE, **settings) as ours:
+        with (
+            results.attempt("ours"),
+            AcceleratedSDXLPipeline.from_pipe(theirs, device=DEVICE, **settings) as ours,
+        ):
             time_ours(ours, paths, report)
         if not options.no_diffusers:
-            time_diffusers(theirs, paths, report)
-    return results
+            with results.attempt("diffusers"):
+                time_diffusers(theirs, paths, report)
+    return results.rows
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main()))

@@ -5,7 +5,6 @@ share of pictures in which training/judge.py finds the shape and both colours th
 """
 
 import argparse
-import json
 import random
 import statistics
 from pathlib import Path
@@ -22,9 +21,10 @@ from accel_diffusion.weights.loading import load_checkpoint
 from training.judge import judge_image
 from training.scenes import SCENES
 
-from .timing import CUDA, DEVICE
+from .cases import Results, exit_status
+from .timing import CUDA, DEVICE, HALF
 
-BATCH = 16
+BATCH = 48 if CUDA else 16
 # Other ways to spend the same number of full steps, as changes to the step_cache module.
 REUSE, EXTRAPOLATE = {"EXTRAPOLATE_FROM": 10**6}, {"EXTRAPOLATE_FROM": 0}
 STRATEGIES = {
@@ -46,7 +46,7 @@ def draw(pipe, scenes, noise, **arguments):
 
 def score(mode, images, references, scenes):
     pairs = list(zip(images, references, strict=True))
-    row = {
+    return {
         "mode": mode,
         "psnr": mean_psnr([psnr(*pair) for pair in pairs]),
         "median_psnr": statistics.median(psnr(*pair) for pair in pairs),
@@ -55,10 +55,6 @@ def score(mode, images, references, scenes):
             judge_image(x) == scene for x, scene in zip(images, scenes, strict=True)
         ),
     }
-    print(
-        "| {mode} | {psnr:.1f} | {median_psnr:.1f} | {ssim:.4f} | {accuracy:.1%} |".format(**row), flush=True
-    )
-    return row
 
 
 def modes(strategies):
@@ -80,6 +76,7 @@ def main(argv=None):
     parser.add_argument("--strategies", action="store_true", help="compare ways of step caching instead")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args(argv)
+    results = Results(options.json)
 
     checkpoint, scenes = load_checkpoint("demo"), random.Random(0).sample(SCENES, options.count)
     side, steps = checkpoint.components["unet"].config["sample_size"], {"num_inference_steps": options.steps}
@@ -91,22 +88,27 @@ def main(argv=None):
         references = draw(oracle, scenes, noise, **steps)
 
     print(f"{options.count} pictures, {options.steps} steps of {options.sampler}, on {DEVICE}")
-    print("| Mode | PSNR, dB | Median PSNR | SSIM | Prompt accuracy |\n|---|---|---|---|---|")
-    rows = [score("diffusers, float32", references, references, scenes)]
+    results.add(score("diffusers, float32", references, references, scenes))
+    if CUDA:
+        with results.attempt("diffusers, float16"):
+            half = to_diffusers(checkpoint, oracle.scheduler, DEVICE, torch.float16)
+            results.add(
+                score("diffusers, float16", draw(half, scenes, noise.half(), **steps), references, scenes)
+            )
     fp8 = options.backend in ("auto", "triton") and not (interpreted() or why_no_kernels(DEVICE, fp8=True))
     for precision in [None, "fp8"][: 1 + fp8]:
-        with load_pipeline(
-            "demo", backend=options.backend, device=DEVICE, precision=precision, progress=False
-        ) as pipe:
-            name = precision or str(pipe.dtype).removeprefix("torch.")
-            for mode, interval, changes in modes(options.strategies):
-                with patch.dict(vars(step_cache), changes):
-                    images = draw(pipe, scenes, noise, sampler=options.sampler, step_cache=interval, **steps)
-                rows.append(score(name + mode, images, references, scenes))
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
-    return rows
+        name = precision or str(HALF).removeprefix("torch.")
+        settings = {"backend": options.backend, "device": DEVICE, "precision": precision, "progress": False}
+        for mode, interval, changes in modes(options.strategies):
+            with (
+                results.attempt(name + mode),
+                load_pipeline("demo", step_cache=interval, **settings) as pipe,
+                patch.dict(vars(step_cache), changes),
+            ):
+                images = draw(pipe, scenes, noise, sampler=options.sampler, **steps)
+                results.add(score(name + mode, images, references, scenes))
+    return results.rows
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main()))

@@ -4,13 +4,11 @@ On a GPU the models are full-size and random. On a CPU they are tiny, which only
 """
 
 import argparse
-import dataclasses
-import gc
-import json
-import traceback
+import copy
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import diffusers
 import numpy as np
@@ -19,10 +17,11 @@ from diffusers import EulerDiscreteScheduler
 from PIL import Image
 
 from accel_diffusion import AcceleratedSDPipeline, AcceleratedSDXLPipeline, EngineBuilder
-from accel_diffusion.weights.checkpoint import Checkpoint
+from accel_diffusion.weights.checkpoint import COMPONENTS, TOKENIZERS, Checkpoint, family_of
 from accel_diffusion.weights.component import Component
 
 from . import workflow_models as models
+from .cases import Results, exit_status
 from .peers import as_graph
 from .random_models import FULL, SDXL_SCHEDULER, TINY, random_pipeline
 from .timing import CUDA, DEVICE, HALF, median_ms
@@ -31,66 +30,74 @@ PROMPTS = {"prompt": "a red circle on a blue background", "negative_prompt": "bl
 
 
 class Workflows:
-    """Each public method gives diffusers' pipeline, ours, and the arguments. All share an SDXL and a slab."""
+    """Each public method gives diffusers' pipeline, ours, and the arguments. They share one random SDXL."""
 
     def __init__(self, backend):
-        self.configs, self.size = (FULL, 1024) if CUDA else (TINY, 64)
-        self.builder = EngineBuilder(backend, DEVICE, dtype=HALF, progress=False)
-        self.base = random_pipeline(self.configs, device=DEVICE, dtype=HALF)
-        self.checkpoint = Checkpoint.from_pipe(self.base)
-
-    def controlnet(self):
-        net = models.random_controlnet(self.base, self.configs["unet"])
-        theirs = models.for_task(self.base, "ControlNet", controlnet=net)
-        return theirs, self._ours([Component.from_module(net)]), {"control_image": self._picture}
+        self.backend, self.configs, self.size = (backend, FULL, 1024) if CUDA else (backend, TINY, 64)
+        self._components = WeakKeyDictionary()
 
     def img2img(self):
-        return models.for_task(self.base, "Img2Img"), self._ours(), {"image": self._picture, "strength": 0.5}
+        return self._both(models.for_task(self._base, "Img2Img"), image=self._picture, strength=0.5)
 
     def inpaint(self):
-        return models.for_task(self.base, "Inpaint"), self._ours(), self._painting
+        return self._both(models.for_task(self._base, "Inpaint"), **self._painting)
+
+    def controlnet(self):
+        net = models.random_controlnet(self._base, self.configs["unet"])
+        return self._both(
+            models.for_task(self._base, "ControlNet", controlnet=net), control_image=self._picture
+        )
 
     def ip_adapter(self):
         vision = models.FULL_VISION if CUDA else models.TINY_VISION
-        unet = models.random_unet(
-            self.base, self.configs["unet"], seed=0
-        )  # the base's again: loading changes it
-        theirs = models.for_task(self.base, unet=unet, **models.random_image_encoder(self.base, vision))
-        adapter, ours = models.random_ip_adapter(unet, vision), self._ours()
+        unet = copy.deepcopy(self._base.unet)  # loading changes it
+        theirs = models.for_task(self._base, unet=unet, **models.random_image_encoder(self._base, vision))
+        adapter, ours = models.random_ip_adapter(unet, vision), self._ours(self._base)
         theirs.load_ip_adapter(adapter, "", "", image_encoder_folder=None)
         ours.load_ip_adapter(adapter, image_encoder=theirs.image_encoder)
         return theirs, ours, {"ip_adapter_image": self._picture}
 
     def sd15(self):
-        theirs = models.random_sd_pipeline(
-            models.FULL_SD if CUDA else models.TINY_SD, device=DEVICE, dtype=HALF
-        )
-        return theirs, AcceleratedSDPipeline(Checkpoint.from_pipe(theirs), self.builder), {}
+        configs = models.FULL_SD if CUDA else models.TINY_SD
+        return self._both(models.random_sd_pipeline(configs, device=DEVICE, dtype=HALF))
 
     def refiner(self):
-        theirs = models.random_refiner(self.base, models.FULL_REFINER if CUDA else models.TINY_REFINER)
-        shared = {name: self.checkpoint.components[name] for name in ("vae", "text_encoder_2")}
-        parts = {
-            "components": shared | {"unet": Component.from_module(theirs.unet)},
-            "config": dict(theirs.config),
-        }
-        checkpoint = dataclasses.replace(self.checkpoint, family="sdxl-refiner", **parts)
-        arguments = {"image": fixed((1, 4, self.size // 8, self.size // 8)), "denoising_start": 0.5}
-        return theirs, AcceleratedSDXLPipeline(checkpoint, self.builder), arguments
+        theirs = models.random_refiner(self._base, models.FULL_REFINER if CUDA else models.TINY_REFINER)
+        return self._both(theirs, image=fixed((1, 4, self.size // 8, self.size // 8)), denoising_start=0.5)
 
     def tiny_vae(self):
-        vae = models.random_tiny_vae(self.base)
-        return models.for_task(self.base, vae=vae), self._ours(vae=vae), {}
+        return self._both(models.for_task(self._base, vae=models.random_tiny_vae(self._base)))
 
     def inpaint_9_channels(self):
-        unet = models.random_unet(self.base, self.configs["unet"] | {"in_channels": 9})
-        return models.for_task(self.base, "Inpaint", unet=unet), self._ours(unet=unet), self._painting
+        unet = models.random_unet(self._base, self.configs["unet"] | {"in_channels": 9})
+        return self._both(models.for_task(self._base, "Inpaint", unet=unet), **self._painting)
 
-    def _ours(self, controlnets=(), **modules):
-        parts = self.checkpoint.components | {name: Component.from_module(m) for name, m in modules.items()}
-        return AcceleratedSDXLPipeline(
-            dataclasses.replace(self.checkpoint, components=parts), self.builder, controlnets
+    def _both(self, theirs, **arguments):
+        return theirs, self._ours(theirs), arguments
+
+    def _ours(self, theirs):
+        """`from_pipe`, but that the weights never leave the device."""
+        given = {name: part for name, part in theirs.components.items() if part is not None}
+        parts = {name: self._component(given[name]) for name in COMPONENTS if name in given}
+        tokenizers = {name: given[own] for name, own in TOKENIZERS.items() if own in given}
+        checkpoint = Checkpoint(
+            "random", family_of(parts), parts, tokenizers, theirs.scheduler, dict(theirs.config)
         )
+        controlnets = [self._component(given["controlnet"])] if "controlnet" in given else []
+        kind = AcceleratedSDPipeline if checkpoint.family == "sd" else AcceleratedSDXLPipeline
+        ours = kind(checkpoint, EngineBuilder(self.backend, DEVICE, dtype=HALF, progress=False), controlnets)
+        ours.set_progress_bar_config(disable=True)
+        return ours
+
+    def _component(self, module):
+        if module not in self._components:
+            config = module.config if isinstance(module.config, dict) else module.config.to_dict()
+            self._components[module] = Component.from_tensors(type(module), config, module.state_dict(), "It")
+        return self._components[module]
+
+    @cached_property
+    def _base(self):
+        return random_pipeline(self.configs, device=DEVICE, dtype=HALF)
 
     @cached_property
     def _picture(self):
@@ -147,16 +154,16 @@ def one_step(pipe, arguments, decoded):
 
 @contextmanager
 def in_float32(pipe):
-    """FP16 holds the random parameters exactly, so nothing is lost on the way back."""
     modules = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
+    halves = [(parameter, parameter.data) for module in modules for parameter in module.parameters()]
     try:
-        for module in modules:
-            torch.nn.Module.to(module, torch.float32)
+        for parameter, half in halves:
+            parameter.data = half.float()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield
     finally:
-        for module in modules:
-            torch.nn.Module.to(module, HALF)
+        for parameter, half in halves:
+            parameter.data = half
 
 
 @contextmanager
@@ -172,60 +179,61 @@ def in_graphs(pipe):
             del module.forward
 
 
-def measure(name, theirs, ours, arguments, steps):
-    ours.set_progress_bar_config(disable=True)
-    arguments = PROMPTS | arguments | {"num_inference_steps": steps}
+def errors(theirs, ours, decoded):
+    """Of one step against diffusers in FP32. Each of `theirs` and `ours` is a pipeline and its arguments."""
+    with in_float32(theirs[0]):
+        exact = one_step(*theirs, decoded)
+    own, peer = (((one_step(*x, decoded) - exact).norm() / exact.norm()).item() for x in (ours, theirs))
+    return {"our error": own, "diffusers' error": peer} | ({"error ratio": own / peer} if peer else {})
+
+
+def times(theirs, ours):
+    """From prompt to 8-bit image. diffusers' VAE runs as it does by default: for SDXL, in FP32."""
+    (pipe, arguments), brief = theirs, {"num_inference_steps": 2}
+    ms = median_ms(lambda: ours[0](**ours[1]), runs=2)
+    with in_graphs(pipe):
+        pipe(**arguments | brief)  # captures, and warms the VAE up
+        graph = median_ms(lambda: pipe(**arguments), runs=1, warm_ups=0)
+    pipe(**arguments | brief, output_type="latent")  # refills the allocator
+    eager = median_ms(lambda: pipe(**arguments), runs=1, warm_ups=0)
+    return {
+        "ms": ms,
+        "eager in a graph ms": graph,
+        "x graph": graph / ms,
+        "eager ms": eager,
+        "x eager": eager / ms,
+    }
+
+
+def measure(name, workflows, options):
+    theirs, ours, arguments = getattr(workflows, name)()
+    arguments = PROMPTS | arguments | {"num_inference_steps": options.steps}
     their_arguments = {"image" if key == "control_image" else key: value for key, value in arguments.items()}
-    decoded = name == "tiny_vae"
-    with in_float32(theirs):
-        exact = one_step(theirs, their_arguments, decoded)
-    row = {"workflow": name}
-    for key, pipe, given in (("diffusers_error", theirs, their_arguments), ("our_error", ours, arguments)):
-        row[key] = ((one_step(pipe, given, decoded) - exact).norm() / exact.norm()).item()
-
-    row["our_ms"] = median_ms(lambda: ours(**arguments), runs=2)
-    with in_graphs(theirs):
-        theirs(**their_arguments | {"num_inference_steps": 2})  # captures, and warms the VAE up
-        row["graph_ms"] = median_ms(lambda: theirs(**their_arguments), runs=1, warm_ups=0)
-    theirs(**their_arguments | {"num_inference_steps": 2, "output_type": "latent"})  # refills the allocator
-    row["eager_ms"] = median_ms(lambda: theirs(**their_arguments), runs=1, warm_ups=0)
-    return row
-
-
-def describe(row):
-    error, ours = row["our_error"], row["our_ms"]
-    ratio = f"{error / row['diffusers_error']:.2f}x" if row["diffusers_error"] else "exact"
-    peers = " | ".join(f"{row[key]:.0f} ({row[key] / ours:.2f}x)" for key in ("graph_ms", "eager_ms"))
-    return (
-        f"| {row['workflow']} | {error:.5f} | {row['diffusers_error']:.5f} ({ratio}) | {ours:.0f} | {peers} |"
-    )
+    pair = (theirs, their_arguments), (ours, arguments)
+    with ours:
+        if "error" in options.measure:
+            yield errors(*pair, decoded=name == "tiny_vae")
+        if "time" in options.measure:
+            yield {"steps": options.steps, "backend": ours.builder.backend} | times(*pair)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--measure", nargs="+", choices=["error", "time"], default=["error", "time"])
     parser.add_argument("--steps", type=int, default=20 if CUDA else 2)
     parser.add_argument("--backend", default="auto" if CUDA else "torch")
-    parser.add_argument("--json", type=Path, help="also write the rows here, after each workflow")
+    parser.add_argument("--json", type=Path)
     options = parser.parse_args(argv)
 
     diffusers.utils.logging.set_verbosity_error()
-    workflows, rows = Workflows(options.backend), []
-    print(f"{workflows.builder.backend} on {DEVICE}, {workflows.size} px, {options.steps} steps")
-    print("| Workflow | Our error | diffusers' error | Ours, ms | Eager in a graph, ms | Eager, ms |")
-    print("|---" * 6 + "|", flush=True)
+    workflows, results = Workflows(options.backend), Results(options.json)
     for name in options.only:
-        try:
-            rows.append(measure(name, *getattr(workflows, name)(), options.steps))
-            print(describe(rows[-1]), flush=True)
-        except Exception:
-            rows.append({"workflow": name, "failure": traceback.format_exc()})
-            print(f"{name} failed: {rows[-1]['failure']}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(rows, indent=1))
-        gc.collect()
-    return rows
+        with results.attempt(name):
+            for row in measure(name, workflows, options):
+                results.add({"workflow": name} | row)
+    return results.rows
 
 
 if __name__ == "__main__":
-    raise SystemExit(any("failure" in row for row in main()))
+    raise SystemExit(exit_status(main()))

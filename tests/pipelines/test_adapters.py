@@ -259,5 +259,7 @@ def test_the_recipe_outlines_the_demos_circle(tmp_path):
 
 
 def test_the_benchmark_runs():
-    results = benchmark.main(["--tiny", "--backend", "torch", "--no-diffusers"])
+    rows = benchmark.main(["--tiny", "--backend", "torch"])
+    results = {name: value for row in rows for name, value in row.items()}
+    assert "failure" not in results
     assert results["back to the first LoRA: same bits"] and results["back to none: same bits"]

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from accel_diffusion.errors import BackendError, InputError, NonFiniteError, OutOfMemoryError
 from accel_diffusion.pipelines import autoencoder
+from accel_diffusion.pipelines.samplers import SAMPLERS
 from accel_diffusion.pipelines.transfers import NeverWait
-from benchmarks.random_models import random_pipeline
-from benchmarks.workflow_models import for_task
+from benchmarks.random_models import TINY, random_pipeline
+from benchmarks.workflow_models import for_task, random_controlnet
 from tests.helpers import relative_error
 from tests.pipelines.parity import REQUEST, accelerate, assert_close, mask, ours, picture, run, seeded, tiny
 
@@ -104,18 +105,9 @@ def test_previews_from_a_callback():
         ours().decode(torch.zeros(4, 8, 8))
 
 
-def test_uploads_are_made_non_blocking():
-    seen = []
-
-    class Spy(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.append((func.__name__, kwargs))
-            return func(*args, **kwargs or {})
-
-    with Spy(), NeverWait():
-        torch.linalg.solve(torch.eye(2), torch.ones(2)).to("meta")
-    assert ("to", {"non_blocking": True}) in seen
-    assert "linalg_solve_ex" in dict(seen)
+def test_a_solver_is_not_awaited():
+    with NeverWait():  # `solve` would wait, to find that the matrix is singular and raise
+        assert not torch.linalg.solve(torch.zeros(2, 2), torch.ones(2)).isfinite().any()
 
 
 def test_callers_modes_change_nothing():
@@ -161,16 +153,41 @@ def test_not_waiting_changes_no_value(sampler, monkeypatch):
     assert np.array_equal(run(ours(), sampler=sampler, num_inference_steps=4), expected)
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_no_sampler_reads_the_device_or_blocks_on_an_upload(sampler, monkeypatch):
+    """A meta tensor stands for one on a GPU: reading its values raises."""
+    blocking = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs := kwargs or {}))
+            uploads = func is torch.tensor or (func is torch.Tensor.to and args[0].is_cpu)
+            if uploads and result.is_meta and result.numel() and not kwargs.get("non_blocking"):
+                blocking.append(result.shape)
+            return result
+
+    monkeypatch.setattr("accel_diffusion.pipelines.schedule.never_waiting", lambda device: NeverWait())
+    schedule = ours().check("a", sampler=sampler, num_inference_steps=5, generator=seeded(0)).schedule
+    latents = torch.empty(1, 4, 8, 8, device="meta")
+    with Spy():
+        for step, timestep in enumerate(schedule.timesteps):
+            latents = schedule.step(schedule.scale(latents, timestep), timestep, latents)
+            latents = schedule.add_noise(latents, latents, step)
+    assert latents.is_meta and not blocking
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("sampler", ["euler", "euler-a", "dpmpp-2m-karras", "unipc", "ddim", "lcm"])
-def test_the_loop_never_waits_for_the_gpu(sampler):
+def test_the_loop_never_waits_for_the_gpu():
     def watch(pipe, step, timestep, tensors):
         torch.cuda.set_sync_debug_mode("error" if step < pipe.num_timesteps - 1 else "default")
 
-    request = {"image": picture(), "mask_image": mask(), "sampler": sampler, "num_inference_steps": 6}
-    with accelerate(tiny(), device="cuda") as pipe:
-        expected = run(pipe, **request)
-        try:
-            assert np.array_equal(run(pipe, **request, callback_on_step_end=watch), expected)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    painting = {"image": picture(), "mask_image": mask(), "num_inference_steps": 6}
+    requests = [{"sampler": name} for name in ("euler", "euler-a", "dpmpp-2m-karras", "unipc", "ddim", "lcm")]
+    requests.append({"control_image": picture(seed=1), "control_guidance_end": 0.6, "step_cache": 2})
+    with accelerate(tiny(), device="cuda", controlnet=random_controlnet(tiny(), TINY["unet"])) as pipe:
+        for request in requests:
+            expected = run(pipe, **painting | request)
+            try:
+                assert np.array_equal(run(pipe, **painting | request, callback_on_step_end=watch), expected)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
