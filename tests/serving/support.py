@@ -6,6 +6,7 @@ import multiprocessing
 import socket
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,8 +37,16 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def alone(tiny):
     """The image that these settings give on a pipeline that nothing else uses."""
-    renderer = Renderer(tiny.load(progress=False), tiny)
+    return drawing_alone(tiny)
+
+
+def drawing_alone(model):
+    renderer = Renderer(model.load(progress=False), model)
     return lambda **values: renderer.render([renderer.complete(QUICK.replace(**values))])[0]
+
+
+def on_device(model, device):
+    return replace(model, device=device, backend="auto" if device == "cuda" else "torch")
 
 
 def save_lora(unet, path, seed):

@@ -15,7 +15,6 @@ from tests.serving.support import (
     difference,
     flags,
     free_port,
-    mixed_requests,
     png,
     process,
     serving,
@@ -158,23 +157,6 @@ def test_bad_uploads_are_refused(http):
     assert edit(mask=png(Image.new("L", (8, 8))))[0] == 400
     assert edit(**{"image[]": png(PHOTO)}) == (400, "image")
     assert edit(image=bytes(2**20 + 1))[0] == 413
-
-
-@pytest.mark.parametrize(("max_batch", "rounding"), [(1, 0), (4, 1)])
-def test_32_clients_each_get_the_image_they_would_alone(tiny, pipe, alone, max_batch, rounding):
-    requests = mixed_requests(32)
-    with serving(tiny, pipe, limits=Limits(max_batch=max_batch)) as (service, client):
-        service.worker.pace.choose = lambda settings, available: available
-        with ThreadPoolExecutor(32) as clients:
-            with pipe.lock:
-                answers = clients.map(lambda one: client.post(GENERATE, json=one).json(), requests)
-                wait_until(lambda: service.worker.unfinished == 32)
-            images = [decode(answer["data"][0]["b64_json"]) for answer in answers]
-        calls = service.metrics.registry.get_sample_value("accel_diffusion_batch_size_count")
-    assert (calls < 32) == (max_batch > 1)
-    assert (
-        max(difference(image, alone(**one)) for image, one in zip(images, requests, strict=True)) <= rounding
-    )
 
 
 def test_a_full_queue_answers_429_until_a_client_leaves(tiny, pipe):

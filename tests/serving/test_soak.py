@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 import psutil
@@ -16,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.serving.support import mixed_requests, png, serving, wait_until
+from tests.serving.support import mixed_requests, on_device, png, serving, wait_until
 
 pytest.importorskip("fastapi")
 GENERATE = "/v1/images/generations"
@@ -76,7 +75,7 @@ def memory(device):
     ],
 )
 def test_soak(tiny, device, rounds, each):
-    model = replace(tiny, device=device, backend="auto" if device == "cuda" else "torch")
+    model = on_device(tiny, device)
     chance, usage, counts, start = random.Random(0), [], Counter(), time.monotonic()
     with (
         model.load(progress=False) as pipe,

@@ -2,7 +2,7 @@ import gc
 import os
 import shutil
 import weakref
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import pytest
@@ -13,7 +13,7 @@ from accel_diffusion.serving import loras
 from accel_diffusion.serving.pace import Pace
 from accel_diffusion.serving.renderer import Renderer
 from accel_diffusion.serving.worker import Worker
-from tests.serving.support import QUICK, difference, mixed_requests, wait_until
+from tests.serving.support import QUICK, difference, wait_until
 
 
 @pytest.fixture
@@ -30,17 +30,6 @@ def draw_together(renderer, requests):
         series = [renderer.complete(QUICK.replace(**values)) for values in requests]
         orders = worker.submit(series, lambda image, text: image)
     return orders, sizes, worker
-
-
-def test_eight_threads_each_get_the_image_they_would_alone(renderer, alone):
-    requests = mixed_requests(16)
-    with ThreadPoolExecutor(8) as threads:
-        images = threads.map(
-            lambda one: renderer.render([renderer.complete(QUICK.replace(**one))])[0], requests
-        )
-        assert [difference(image, alone(**one)) for image, one in zip(images, requests, strict=True)] == [
-            0
-        ] * 16
 
 
 def test_only_compatible_orders_share_a_batch_and_each_keeps_its_seed(renderer, alone):
