@@ -58,6 +58,10 @@ def build(
     from ..pipelines.submodels import submodels as submodels_of
 
     with job.builder() as builder:
+        if job.options.opset and not export_only and {*builder.choices.values()} <= {"torch", "triton"}:
+            raise InputError(
+                f"The {builder.backend} backend makes no ONNX. Drop opset, or add --export-only."
+            )
         for submodel in job.select(submodels_of(job.checkpoint())):
             path = builder.save_onnx(submodel, output or "onnx") if export_only else builder.build(submodel)
             if path:

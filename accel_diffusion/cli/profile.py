@@ -43,6 +43,8 @@ def profile(
     for path in filter(None, (json_file, trace)):
         if not path.parent.is_dir():
             raise InputError(f"The folder {path.parent} does not exist, so {path} cannot be written.")
+    if json_file and trace and json_file.resolve() == trace.resolve():
+        raise InputError(f"--json and --trace name the same file, {trace}. Give each its own.")
     names, folder = submodel or ["unet", "vae_decoder"], str(engine_dir) if engine_dir else None
     job = BuildSpec(model, submodels=names, backend=backend, device=device, engine_dir=folder)
 

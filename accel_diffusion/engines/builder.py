@@ -97,8 +97,8 @@ class EngineBuilder:
         return self._graph(submodel).optimize()
 
     def save_onnx(self, submodel: Submodel, folder: Path | str) -> Path:
-        """Write the optimised graph with its weights, for other tools. Nothing is overwritten."""
-        return self._graph(submodel).save(Path(folder))
+        """Write the graph in standard operators, with its weights, for other tools. Nothing is overwritten."""
+        return self._graph(submodel, standard=True).save(Path(folder))
 
     def build(self, submodel: Submodel) -> Path | None:
         """The file that `load` will read, or None on a backend that needs none."""
@@ -142,14 +142,16 @@ class EngineBuilder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _graph(self, submodel: Submodel) -> OnnxGraph:
-        return OnnxGraph(submodel, self.weights(submodel), self.backend_of(submodel))
+    def _graph(self, submodel: Submodel, standard: bool = False) -> OnnxGraph:
+        return OnnxGraph(submodel, self.weights(submodel), self.backend_of(submodel), standard)
 
     def _check(self, slab: Slab | None) -> None:
         names = set(self.choices.values())
         for name in sorted(names):
             if reason := why_not(name, self.device):
                 raise BackendError(f"The {name} backend cannot run: {reason}.")
+        if not isinstance(self.options, BuildOptions):
+            raise InputError(f"build_options must be a BuildOptions, not {self.options!r}.")
         self.options.check_used_by(names)
         if self._asked_dtype not in (None, *DTYPES):
             raise InputError(f"dtype must be torch.float16, bfloat16 or float32, not {self._asked_dtype!r}.")

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Content = bytes | memoryview
 FORMAT = 1
 DEFAULT_LIMIT_GIB = 20
+DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError)  # what reading a bad manifest raises
 SUFFIXES = {
     "export": "onnx",
     "optimized": "onnx",
@@ -54,7 +55,7 @@ class Key:
 
     @property
     def stem(self) -> str:
-        label = re.sub(r"[^\w-]", "_", self.name, flags=re.ASCII)[:60]
+        label = re.sub(r"[^\w-]", "_", self.name, flags=re.ASCII)[:60] or "_"
         return f"{label}.{self.stage}.{fingerprint([FORMAT, self.facts])}"
 
 
@@ -94,7 +95,7 @@ class EngineCache:
         manifest = self.folder / f"{key.stem}.manifest"
         try:
             checksum, data = json.loads(manifest.read_bytes())["sha256"], self.path(key).read_bytes()
-        except (OSError, ValueError, KeyError, TypeError):
+        except DAMAGE:
             return None
         if hashlib.sha256(data).hexdigest() != checksum:
             return None
@@ -104,17 +105,11 @@ class EngineCache:
 
     def fetch(self, key: Key, make: Callable[[], Content]) -> Content:
         """The entry's content, made first if need be. Of several processes that ask at once, one makes it."""
-        data: Content | None = self.read(key)
-        if data is None:
-            with self._locked(key.stem):
-                if (data := self.read(key)) is None:
-                    self._store(key, data := make())
-        return data
+        return self._fetch(key, make)[0]
 
     def fetch_file(self, key: Key, make: Callable[[], Content]) -> Path:
         """Like `fetch`, for callers that need the file itself."""
-        self.fetch(key, make)
-        if not (self.folder / f"{key.stem}.manifest").exists():
+        if not self._fetch(key, make)[1]:
             raise BackendError(
                 f"{self.path(key)} could not be written. Free some space, or name another engine folder."
             )
@@ -133,7 +128,7 @@ class EngineCache:
         wanted = fingerprint(facts)
         for entry in self.entries():
             if entry.stage == stage:
-                with suppress(OSError, ValueError, KeyError, TypeError):
+                with suppress(*DAMAGE):
                     theirs = json.loads((self.folder / f"{entry.stem}.manifest").read_bytes())["facts"]
                     key = Key(entry.name, stage, theirs)
                     if key.stem == entry.stem and fingerprint({k: theirs[k] for k in facts}) == wanted:
@@ -176,6 +171,16 @@ class EngineCache:
         """Remove every entry that is not being written."""
         return self._remove(self.entries())
 
+    def _fetch(self, key: Key, make: Callable[[], Content]) -> tuple[Content, bool]:
+        """The content, and whether the file now holds it."""
+        if (data := self.read(key)) is not None:
+            return data, True
+        with self._locked(key.stem):
+            if (data := self.read(key)) is not None:
+                return data, True
+            made = make()
+            return made, self._store(key, made)
+
     def _remove(self, entries: list[Entry]) -> list[Entry]:
         removed = []
         for entry in entries:
@@ -196,7 +201,7 @@ class EngineCache:
                 stack.enter_context(self._lock(stem))
             yield
 
-    def _store(self, key: Key, data: Content) -> None:
+    def _store(self, key: Key, data: Content) -> bool:
         record = {"format": FORMAT, "sha256": hashlib.sha256(data).hexdigest(), "facts": key.facts}
         manifest, partial = (self.folder / f"{key.stem}.{suffix}" for suffix in ("manifest", "partial"))
         try:
@@ -204,8 +209,12 @@ class EngineCache:
             for path, content in (self.path(key), data), (manifest, json.dumps(record).encode()):
                 partial.write_bytes(content)
                 partial.replace(path)
-            self.prune()  # which spares this entry, since its lock is held
         except OSError as error:
             log.warning("%s cannot be cached, so it will be made again next time: %s", key.name, error)
-            with suppress(OSError):
-                partial.unlink()
+            for path in partial, self.path(key):
+                with suppress(OSError):
+                    path.unlink()
+            return False
+        with suppress(OSError):  # another user's entries may not be ours to remove
+            self.prune()  # which spares this entry, since its lock is held
+        return True

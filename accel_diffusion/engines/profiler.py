@@ -87,7 +87,7 @@ def profile(
         "inputs": {name: list(feed.shape) for name, feed in feeds.items()},
         "runs": runs,
     }
-    code = [*backend.identify(submodel, weights), source_hash("engines/profiler.py")]
+    code = [*backend.identify(submodel, weights), source_hash("engines/**/*.py")]
     key = Key(submodel.name, "profile", facts | {"code": code})
     stored = None if fresh else builder.cache.read(key)
     if stored is not None:

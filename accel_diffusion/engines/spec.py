@@ -57,7 +57,9 @@ class BuildSpec:
             if (version := table.pop("version", VERSION)) != VERSION:
                 raise InputError(f"version is {version!r}, and this release reads {VERSION}. Upgrade it.")
             return cls.from_table(_located(table, path.parent) | overrides)
-        except (InputError, OSError, UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: it is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+        except (InputError, OSError, tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"{path}: {error}") from None
 
     @classmethod
@@ -121,7 +123,7 @@ def _located(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     def locate(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [locate(key, item) for item in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or (key, value) == ("model", "demo"):
             return value
         path = folder / Path(value).expanduser()
         file = Path(parse_lora(str(path))[0]) if key == "loras" else path

@@ -1,5 +1,7 @@
 """What every engine does, on every backend. It runs unchanged on real TensorRT wherever that is installed."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -131,6 +133,24 @@ def test_closing_frees_everything(rig):
     for use in (lambda: engine(**feeds), lambda: engine.map([feeds])):
         with pytest.raises(BackendError, match="closed"):
             use()
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_gpus_memory_back(rig):
+    def left_by_a_run():
+        with rig.builder(submodel := toy()) as builder:
+            engines.append(builder.load(submodel))
+            engines[-1].map([feeds_for(submodel)] * 2, streams=2)
+        if rig.state:
+            rig.state.enqueues.clear()  # the stand-in's record of its contexts
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # PyTorch keeps one for each stream that it has seen
+        return torch.cuda.memory_allocated()
+
+    if rig.device.type != "cuda":
+        pytest.skip("runs on the CPU")
+    engines = []
+    assert left_by_a_run() >= left_by_a_run()
 
 
 def test_is_profiled(rig):

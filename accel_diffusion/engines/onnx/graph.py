@@ -21,17 +21,18 @@ OPSET = 22  # the first with BF16 convolutions
 
 
 class OnnxGraph:
-    def __init__(self, submodel: Submodel, weights: WeightMap, backend: Backend) -> None:
+    """With `standard`, it holds no operator that only ONNX Runtime has."""
+
+    def __init__(
+        self, submodel: Submodel, weights: WeightMap, backend: Backend, standard: bool = False
+    ) -> None:
         self.submodel, self.weights, self.name = submodel, weights, submodel.name
-        self.cache, self.progress, self.opset = (
-            backend.cache,
-            backend.progress,
-            backend.options.opset or OPSET,
-        )
+        self.cache, self.progress = backend.cache, backend.progress
+        self.opset, self.data_file = backend.options.opset or OPSET, f"{self.name}.onnx.data"
         self.network = submodel.network(Ops())
         self.extra_outputs = list(dict.fromkeys(backend.options.extra_outputs.get(self.name, ())))
         providers = list(backend.options.providers) or [f"{backend.device.type.upper()}ExecutionProvider"]
-        self.fuse = backend.name == "onnxruntime" and providers == ["CPUExecutionProvider"]
+        self.fuse = not standard and backend.name == "onnxruntime" and providers == ["CPUExecutionProvider"]
 
         traced = {
             "architecture": architecture(submodel),
@@ -44,7 +45,9 @@ class OnnxGraph:
             "tools": [str(torch.__version__), *map(version, ("onnxscript", "onnx-ir"))],
         }
         self.export_key = Key(self.name, "export", traced | tools)
-        self.key = Key(self.name, "optimized", self.facts | tools | {"fuse": self.fuse})
+        self.key = Key(
+            self.name, "optimized", self.facts | tools | {"fuse": self.fuse, "data": self.data_file}
+        )
 
     def export(self) -> Path:
         return self.cache.fetch_file(self.export_key, self._export)
@@ -56,30 +59,39 @@ class OnnxGraph:
         """The optimised graph, without its weights."""
         return bytes(self.cache.fetch(self.key, self._optimize))
 
-    def weight_names(self) -> list[str]:
-        """The recipes that the graph reads."""
-
-        def read() -> bytes:
-            return json.dumps(list(self._offsets())).encode()
-
-        return list(json.loads(bytes(self.cache.fetch(Key(self.name, "names", self.key.facts), read))))
+    def offsets(self) -> dict[str, int]:
+        """The recipes that the graph reads, in order, and where each lies in its external data."""
+        return json.loads(bytes(self.cache.fetch(Key(self.name, "names", self.key.facts), self._offsets)))
 
     def weight(self, name: str) -> Tensor:
         """An initialiser's present value, laid out as ONNX has it."""
         return self.weights.compute(self.network.recipes[name]).contiguous()
 
+    def data(self) -> Tensor:
+        """The bytes of the external data, on the host."""
+        offsets = self.offsets()
+        ends = (
+            at + self.weights.describe(self.network.recipes[name]).nbytes
+            for name, at in list(offsets.items())[-1:]
+        )
+        block = torch.empty(max(ends, default=0), dtype=torch.uint8, device="cpu")
+        for name, offset in offsets.items():
+            content = self._bytes(name)
+            block[offset : offset + len(content)] = content
+        return block
+
     def save(self, folder: Path) -> Path:
         """Write the optimised graph and, beside it, its weights as external data."""
-        path, data = folder / f"{self.name}.onnx", folder / f"{self.name}.onnx.data"
+        path, data = folder / f"{self.name}.onnx", folder / self.data_file
         for existing in filter(Path.exists, (path, data)):
             raise BackendError(f"{existing} exists. Remove it, or name another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        model, offsets = self.model(), self._offsets()
+        model, offsets = self.model(), self.offsets()
         try:
             with stage(f"Writing {path}", self.progress), data.open("wb") as file:
                 for name, offset in offsets.items():
                     file.seek(offset)
-                    file.write(self.weight(name).cpu().flatten().view(torch.uint8).numpy().data)
+                    file.write(self._bytes(name).numpy().data)
             path.write_bytes(model)
         except BaseException:
             data.unlink(missing_ok=True)
@@ -87,11 +99,15 @@ class OnnxGraph:
             raise
         return path
 
-    def _offsets(self) -> dict[str, int]:
+    def _bytes(self, name: str) -> Tensor:
+        return self.weight(name).cpu().flatten().view(torch.uint8)
+
+    def _offsets(self) -> bytes:
         import onnx
 
         tensors = onnx.load_model_from_string(self.model()).graph.initializer
-        return {t.name: int(e.value) for t in tensors for e in t.external_data if e.key == "offset"}
+        found = sorted((int(e.value), t.name) for t in tensors for e in t.external_data if e.key == "offset")
+        return json.dumps({name: offset for offset, name in found}).encode()
 
     def _export(self) -> bytes:
         with stage(f"Exporting {self.name}", self.progress):
@@ -109,5 +125,4 @@ class OnnxGraph:
         with stage(f"Optimising {self.name}", self.progress):
             from .optimize import optimize
 
-            data_file = f"{self.name}.onnx.data"
-            return optimize(exported, self.network.recipes, data_file, self.extra_outputs, self.fuse)
+            return optimize(exported, self.network.recipes, self.data_file, self.extra_outputs, self.fuse)

@@ -17,7 +17,7 @@ from .engine import OnnxRuntimeEngine, choose_providers, open_session
 class OnnxRuntimeBackend(Backend):
     def build(self, submodel: Submodel, weights: WeightMap) -> Path:
         graph = OnnxGraph(submodel, weights, self)
-        graph.weight_names()
+        graph.offsets()
         return graph.optimize()
 
     def load(
@@ -25,11 +25,10 @@ class OnnxRuntimeBackend(Backend):
     ) -> OnnxRuntimeEngine:
         choose_providers(self.options, self.device)  # to fail before the export
         graph = OnnxGraph(submodel, weights, self)
-        model, names = graph.model(), graph.weight_names()
+        model = graph.model()
 
         def open() -> ort.InferenceSession:
-            tensors = {name: graph.weight(name) for name in names}
-            return open_session(model, tensors, self.options, self.device, profile_to)
+            return open_session(model, {graph.data_file: graph.data()}, self.options, self.device, profile_to)
 
         inputs = graph.network.inputs
         return OnnxRuntimeEngine(
@@ -39,14 +38,20 @@ class OnnxRuntimeBackend(Backend):
     def time_layers(
         self, submodel: Submodel, weights: WeightMap, feeds: dict[str, Tensor], runs: int
     ) -> list[list[Timing]]:
+        import onnx
+
         with TemporaryDirectory() as folder, self.load(submodel, weights, Path(folder) / "profile") as engine:
             for _ in range(runs):
                 engine(**feeds)
             events = json.loads(Path(engine.session().end_profiling()).read_bytes())
+        # It names a convolution that it has rewritten after its result, which for an output hides the layer.
+        nodes = onnx.load_model_from_string(OnnxGraph(submodel, weights, self).model()).graph.node
+        renamed = {f"{node.output[0]}_nchwc": node.name for node in nodes}
+        kernels = [(event["name"].removesuffix("_kernel_time"), event) for event in events]
         timings = [
-            Timing(event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["dur"] / 1000)
-            for event in events
-            if event["name"].endswith("_kernel_time")
+            Timing(renamed.get(name, name), event["args"]["op_name"], event["dur"] / 1000)
+            for name, event in kernels
+            if name != event["name"]
         ]
         count = len(timings) // runs
         return [timings[run * count : (run + 1) * count] for run in range(runs)]

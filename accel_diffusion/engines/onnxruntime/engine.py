@@ -29,12 +29,12 @@ def choose_providers(options: BuildOptions, device: torch.device) -> list[str]:
 
 def open_session(
     model: bytes | Path,
-    weights: Mapping[str, Tensor],
+    files: Mapping[str, Tensor],
     options: BuildOptions,
     device: torch.device,
     profile_to: Path | None = None,
 ) -> ort.InferenceSession:
-    """`weights` stand in for the model's external data. The session keeps its own copy of them."""
+    """`files` are the bytes of the model's external data, by file name."""
     ort.disable_telemetry_events()
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL
@@ -45,10 +45,13 @@ def open_session(
     settings.enable_cpu_mem_arena = False
     if profile_to:
         settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
-    values = [ort.OrtValue.ortvalue_from_numpy(tensor.numpy()) for tensor in weights.values()]
-    if values:
-        settings.add_external_initializers(list(weights), values)
-    names = choose_providers(options, device)
+    names, buffers = choose_providers(options, device), [content.numpy() for content in files.values()]
+    if buffers:
+        settings.add_external_initializers_from_files_in_memory(list(files), buffers, [*map(len, buffers)])
+    if in_place := bool(buffers) and names == ["CPUExecutionProvider"]:
+        # Copying and prepacking take over twice the memory, and SDXL in FP32 is 13 GiB to begin with.
+        settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        settings.add_session_config_entry("session.disable_prepacking", "1")
     on_gpu = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
     providers = [(name, {"device_id": device.index or 0} if name in on_gpu else {}) for name in names]
     try:
@@ -59,6 +62,7 @@ def open_session(
         raise _ours("load the model", error) from error
     for name in set(names) - set(session.get_providers()):
         raise BackendError(f"ONNX Runtime could not start its {name}. Install the libraries that it needs.")
+    session.borrowed = buffers if in_place else None  # they must live as long as it does
     return session
 
 
@@ -69,7 +73,7 @@ def _ours(action: str, error: Exception) -> Exception:
 
 
 class OnnxRuntimeEngine(Engine):
-    """A session prepacks its weights, so `open` is called again whenever `revision` changes."""
+    """A session rearranges some of its weights, so `open` is called again whenever `revision` changes."""
 
     def __init__(
         self,

@@ -141,7 +141,7 @@ class TensorRTBackend(Backend):
         return next(self.cache.find("portable", self._facts(graph) | {"weights": digest}), None)
 
     def _build(self, graph: OnnxGraph, key: Key) -> memoryview:
-        model, names = graph.model(), graph.weight_names()
+        model, names = graph.model(), graph.offsets()
         # A damaged entry is built again as it was, whoever asks for it.
         tuning = {name: key.facts[name] for name in ("optimization_level", "tactic_sources")}
         with stage(f"Building {graph.name} with {self.library.version}", self.progress) as bars:

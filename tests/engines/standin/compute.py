@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from onnx import TensorProto, helper, numpy_helper
 
+from .common import require
+
 TYPES = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.FLOAT16: torch.float16,
@@ -116,6 +118,9 @@ class Program:
                 arguments = on_host  # arithmetic on shapes
             if node.op_type in SHAPED:
                 arguments[1:] = [None if t is None else t.tolist() for t in on_host[1:]]
+            scalars = node.op_type in ("Add", "Div", "Mul", "Sub")  # these pass a host scalar by value
+            devices = {t.device for t in arguments if torch.is_tensor(t) and (t.ndim or not scalars)}
+            require(len(devices) <= 1, f"{node.name} would upload a shape, which a graph cannot capture")
             result = OPERATORS[node.op_type](*arguments, **attributes)
             values |= zip(node.output, result if isinstance(result, tuple) else [result], strict=False)
             if report:

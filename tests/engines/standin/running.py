@@ -284,4 +284,6 @@ class Refitter(Strict):
             if name in weights:
                 weights[name].fill_(math.nan)  # a graph that was captured before reads this
             weights[name] = new.fill_(math.nan) if state.fail_refit else new
+        if state.device.type == "cuda":
+            torch.cuda.synchronize()  # this form of the call returns with the work done
         return fail(self._logger, "Out of memory.") if state.fail_refit else True

@@ -18,6 +18,8 @@ from accel_diffusion.ops.reference import Ops
 from accel_diffusion.pipelines.submodels import controlnet_submodels, submodels, unet_variant
 from accel_diffusion.weights.checkpoint import Checkpoint
 from accel_diffusion.weights.loading import load_checkpoint, load_component
+from benchmarks import workflow_models as models
+from benchmarks.random_models import TINY, random_pipeline
 from tests.engines import standin
 from tests.engines.models import NAMES, toy
 
@@ -61,28 +63,49 @@ def test_rtx_takes_several_profiles_and_every_setting():
 def test_rtx_can_refit_every_weight_by_our_name(name):
     builder, submodel = rtx_builder(), demo()[name]
     graph = OnnxGraph(submodel, builder.weights(submodel), backend := builder.backend_of(submodel))
-    parsed = PlanBuilder(
-        backend.library, graph.model(), {key: graph.weight(key) for key in graph.weight_names()}
-    )
+    parsed = PlanBuilder(backend.library, graph.model(), {key: graph.weight(key) for key in graph.offsets()})
     parsed.strip_weights(parsed.builder.create_builder_config())
     assert all(parsed.network.are_weights_marked_refittable(key) for key in graph.network.recipes)
     assert not parsed.network.mark_weights_refittable("absent.weight")
 
 
-@pytest.mark.slow
-def test_rtx_builds_the_workflows_graphs():
-    from benchmarks import workflow_models as models
-    from benchmarks.random_models import TINY, random_pipeline
-
+@cache
+def workflows():
+    """Every graph beyond SDXL's own six."""
     pipe = random_pipeline()
     checkpoint = Checkpoint.from_pipe(models.for_task(pipe, vae=models.random_tiny_vae(pipe, 16)))
     controlnet = load_component(models.random_controlnet(pipe, TINY["unet"]), "controlnet")
-    graphs = [unet_variant(checkpoint, True, 1, features) for features in ("out", "in")]
-    graphs += controlnet_submodels(checkpoint, controlnet).values()
-    graphs += [submodels(checkpoint)[name] for name in ("vae_decoder", "vae_encoder")]
-    graphs += submodels(Checkpoint.from_pipe(models.random_sd_pipeline())).values()
-    for submodel in graphs:
-        assert_builds(rtx_builder(), submodel)
+    nine_channels = models.random_unet(pipe, TINY["unet"] | {"in_channels": 9})
+    sd_2 = models.TINY_SD["unet"] | {"use_linear_projection": True, "attention_head_dim": [1, 2]}
+    families = {
+        "tiny": checkpoint,
+        "inpainting": Checkpoint.from_pipe(models.for_task(pipe, "Inpaint", unet=nine_channels)),
+        "refiner": Checkpoint.from_pipe(models.random_refiner(pipe)),
+        "sd1": Checkpoint.from_pipe(models.random_sd_pipeline()),
+        "sd2": Checkpoint.from_pipe(models.random_sd_pipeline(models.TINY_SD | {"unet": sd_2})),
+    }
+    graphs = {
+        f"{kind}-{name}": one for kind, made in families.items() for name, one in submodels(made).items()
+    }
+    graphs |= {
+        f"controlnet-{name}": one for name, one in controlnet_submodels(checkpoint, controlnet).items()
+    }
+    graphs |= {f"guided-features-{way}": unet_variant(checkpoint, True, 1, way) for way in ("in", "out")}
+    return graphs | {"control": unet_variant(checkpoint, True), "ip": unet_variant(checkpoint, False, 2)}
+
+
+QUICK = "tiny-vae_decoder controlnet-hint controlnet-shallow guided-features-in sd1-unet"
+SLOW = (
+    "tiny-vae_encoder controlnet-conditioning controlnet-full guided-features-out control ip inpainting-unet "
+    "refiner-conditioning refiner-unet sd1-text_encoder sd1-conditioning sd2-unet"
+)
+
+
+@pytest.mark.parametrize(
+    "name", [*QUICK.split(), *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW.split())]
+)
+def test_rtx_builds_the_workflows_graphs(name):
+    assert_builds(rtx_builder(), workflows()[name])
 
 
 def overloads(function):
