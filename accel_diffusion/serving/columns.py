@@ -4,8 +4,9 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import InputError
 from .settings import Settings
@@ -37,7 +38,8 @@ _REAL = ("guidance", "guidance_rescale")
 _NOTHING = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     settings: Settings
     count: int
     file: str | None  # without .png
@@ -96,8 +98,12 @@ def _read_cell(column: str, value: Any) -> Any:
         return int(value)
     if not isinstance(value, str):
         return value
-    text = unicodedata.normalize("NFC", value).strip()
-    if column in ("prompt", "negative_prompt", "file"):
+    if "\0" in value:
+        raise InputError(f"{column} holds a NUL character. Remove it.")
+    is_text = column in ("prompt", "negative_prompt", "file")
+    form: Any = "NFC" if is_text or column == "loras" else "NFKC"  # which reads full-width digits
+    text = unicodedata.normalize(form, value).replace("\N{NO-BREAK SPACE}", " ").strip()
+    if is_text:
         return text or None
     if text.lower() in _NOTHING:
         return None

@@ -128,6 +128,10 @@ class Plan:
             file = f"{slug(settings.text)}-{made_from[:12]}.png"
         else:
             file = f"{entry.file}.png" if number == 1 else f"{entry.file}-{number}.png"
+        try:
+            os.fsencode(file)
+        except UnicodeEncodeError:
+            raise InputError(f"This locale cannot name the file {file}. Set PYTHONUTF8=1.") from None
         query = "SELECT line FROM images WHERE folded_file = ? AND (digest != ? OR file != ?) LIMIT 1"
         if taken := self._db.execute(query, (file.casefold(), made_from, file)).fetchone():
             raise InputError(f"Line {taken[0]} already writes {file}. Give this row another name.")

@@ -47,13 +47,18 @@ def _lines(file: TextIO) -> Iterator[Line]:
             return
         while len(rest) > MAX_LINE and not rest.endswith("\n"):
             rest = file.readline(MAX_LINE + 1)
-        if "\0" in line:  # no text holds these: it is UTF-16, or not text at all
+        if number == 1 and "\0" in line:  # it is UTF-16, or not text at all
             raise UnicodeError
         yield number, line.lstrip("\ufeff")
 
 
+def _is_blank(text: str) -> bool:
+    """So is the code fence around a list that was copied from a chat."""
+    return bool(re.fullmatch(r"(```\w*)?", text.strip()))
+
+
 def _read(lines: Iterator[Line], path: Path) -> Iterator[Row]:
-    head = list(itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), HEADER_WITHIN))
+    head = list(itertools.islice(itertools.dropwhile(lambda line: _is_blank(line[1]), lines), HEADER_WITHIN))
     if not head:
         return
     suffix, first = path.suffix.lower(), head[0][1].strip()
@@ -76,7 +81,7 @@ def _read(lines: Iterator[Line], path: Path) -> Iterator[Row]:
         try:
             if len(line) > MAX_LINE:
                 raise InputError(f"The line is longer than {MAX_LINE:,} characters.")
-            if line.strip():
+            if not _is_blank(line):
                 yield Row(number, read(line.strip()))
         except InputError as error:
             yield Row(number, {}, str(error))
@@ -139,7 +144,7 @@ def _read_table(lines: Iterator[Line], delimiter: str) -> Iterator[Row]:
             yield Row(
                 number, {}, f"The row has more cells than the header. Quote text that holds {delimiter!r}."
             )
-        elif any(cells) and cells != header:
+        elif not all(map(_is_blank, cells)) and cells != header:
             named = enumerate(zip(header, cells, strict=False), 1)
             yield Row(number, {heading or f"column {i}": cell for i, (heading, cell) in named if cell})
 

@@ -40,13 +40,15 @@ class Limits:
 
 class Generation(Choices, frozen=True):
     prompt: str = Field(max_length=MAX_PROMPT)
-    model: str | None = Field(None, max_length=200)
-    n: Whole = Field(1, ge=1)
-    response_format: Literal["b64_json", "url"] = Field("b64_json", description="A url is a data: URL.")
+    model: str | None = Field(default=None, max_length=200)
+    n: Whole = Field(default=1, ge=1)
+    response_format: Literal["b64_json", "url"] = Field(
+        default="b64_json", description="A url is a data: URL."
+    )
     output_format: Literal["png", "jpeg", "webp"] = "png"
-    output_compression: Whole = Field(95, ge=0, le=100, description="The quality of a JPEG or WebP.")
-    user: str = Field("", max_length=256, description="Not used or stored.")
-    safety_identifier: str = Field("", max_length=256, description="Not used or stored.")
+    output_compression: Whole = Field(default=95, ge=0, le=100, description="The quality of a JPEG or WebP.")
+    user: str = Field(default="", max_length=256, description="Not used or stored.")
+    safety_identifier: str = Field(default="", max_length=256, description="Not used or stored.")
     # OpenAI's, with only the values that ask for nothing that we lack.
     quality: Literal["auto", "standard"] = "auto"
     background: Literal["auto", "opaque"] = "auto"
@@ -63,7 +65,7 @@ class Generation(Choices, frozen=True):
 
 
 class Edit(Generation, frozen=True):
-    strength: Real | None = Field(None, gt=0, le=1, description="1 repaints fully.")
+    strength: Real | None = Field(default=None, gt=0, le=1, description="1 repaints fully.")
 
     def inputs(self, image: BinaryIO, mask: BinaryIO | None, limits: Limits) -> dict[str, Any]:
         for name, file in (("image", image), ("mask", mask)):

@@ -62,16 +62,18 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_bool
 class Choices(BaseModel, frozen=True, extra="forbid"):
     """The settings that a request or a row may give. What is None is left to the model, or to chance."""
 
-    prompt: str = Field("", max_length=MAX_PROMPT)
-    negative_prompt: str = Field("", max_length=MAX_PROMPT)
-    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 8.", examples=["1024x1024"])
-    steps: Whole = Field(DEFAULT_STEPS, ge=1, le=MAX_STEPS)
-    guidance: Real | None = Field(None, ge=0, le=100)
-    guidance_rescale: Real = Field(0.0, ge=0, le=1)
-    sampler: str | None = Field(None, max_length=60, examples=list(SAMPLERS))
-    seed: Whole | None = Field(None, ge=-1, lt=SEEDS, description="-1 is the same as none.")
-    clip_skip: Whole | None = Field(None, ge=1, le=12, description="2 is the penultimate layer.")
-    loras: dict[str, Real] = Field({}, description="Strengths by name.")
+    prompt: str = Field(default="", max_length=MAX_PROMPT)
+    negative_prompt: str = Field(default="", max_length=MAX_PROMPT)
+    size: str | None = Field(
+        default=None, description="WIDTHxHEIGHT, in multiples of 8.", examples=["1024x1024"]
+    )
+    steps: Whole = Field(default=DEFAULT_STEPS, ge=1, le=MAX_STEPS)
+    guidance: Real | None = Field(default=None, ge=0, le=100)
+    guidance_rescale: Real = Field(default=0.0, ge=0, le=1)
+    sampler: str | None = Field(default=None, max_length=60, examples=list(SAMPLERS))
+    seed: Whole | None = Field(default=None, ge=-1, lt=SEEDS, description="-1 is the same as none.")
+    clip_skip: Whole | None = Field(default=None, ge=1, le=12, description="2 is the penultimate layer.")
+    loras: dict[str, Real] = Field(default={}, description="Strengths by name.")
 
     @model_validator(mode="before")
     @classmethod
@@ -135,7 +137,7 @@ def _once_each(loras: list[tuple[str, float]]) -> dict[str, float]:
 
 class Settings(Choices, frozen=True):
     # The pipeline's arguments for other workflows (image, mask_image, strength...). Never a user's text.
-    inputs: dict[str, Any] = Field({}, exclude=True)
+    inputs: dict[str, Any] = Field(default={}, exclude=True)
 
     def replace(self, **changes: Any) -> "Settings":
         """A checked copy."""

@@ -186,10 +186,11 @@ def test_a_failure_keeps_the_old_file(run, tiny, monkeypatch, error):
     assert (status, err.splitlines()[-1], Path("out.png").read_text()) == (1, f"Error: {error}", "old")
 
 
-def test_the_demo_model_draws_what_is_named(run):
+@pytest.mark.parametrize("count", [20, pytest.param(len(SCENES), marks=pytest.mark.slow)])
+def test_the_demo_model_draws_what_is_named(run, count):
     """With the defaults that a newcomer gets. The job only spares loading the model for each prompt."""
     chance = random.Random(0)
-    scenes = chance.sample(SCENES, 20)
+    scenes = chance.sample(SCENES, count)
     Path("rows.txt").write_text("".join(f"{s.prompt} --seed {chance.getrandbits(32)}\n" for s in scenes))
     assert run("batch", "rows.txt", "--model", "demo", "-o", "out").status == 0
     rows = [json.loads(line) for line in Path("out/manifest.jsonl").read_text().splitlines()]

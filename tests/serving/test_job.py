@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -99,6 +100,17 @@ def test_nothing_of_the_users_is_replaced(run, tmp_path):
     (folder / "manifest.jsonl").write_text("mine")
     with pytest.raises(InputError, match="not a job's manifest"):
         run("prompt\na cat")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems name files in Unicode")
+def test_a_name_that_the_locale_cannot_write_is_a_bad_row(tmp_path):
+    (tmp_path / "rows.txt").write_text("a cat\n灯台", encoding="utf-8")
+    command = [sys.executable, "-c", "from accel_diffusion.cli import main; main()", "batch", "rows.txt"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    job = subprocess.run(
+        [*command, "-o", ".", "--dry-run"], cwd=tmp_path, env=ascii_only, capture_output=True
+    )
+    assert b"Line 2: This locale cannot name" in job.stderr and b"1 failed" in job.stdout
 
 
 def test_a_stored_job_is_still_complete(tmp_path):

@@ -23,6 +23,9 @@ SAME = {
     ",prompt, steps, cfg, seed, size\n,灯台,N/A,-",
     "tabs.txt": "prompt\tsteps\tguidance\tseed\tsize\ra café, at dusk\t20\t7.5\t1 234 567\t512x768\r灯台\r",
     "list.txt": "\ufeff a café, at dusk --steps 20 --cfg=7.5 --seed 1234567 --size 512x768\r\n\r\n灯台",
+    "chat.csv": "```csv\nprompt,steps,cfg,seed,size\n"
+    '"a\xa0café, at dusk",２０,７．５,1234567,５１２ｘ７６８\n灯台\n```',
+    "chat.txt": "```\na café, at dusk --steps 20 --cfg 7.5 --seed 1234567 --size 512x768\n灯台\n```\n",
     "rows.jsonl": '\ufeff{"Prompt": "a café, at dusk", "num_inference_steps": 20.0, "guidanceScale": "7.5", '
     '"seed": 1234567, "width": 512, "height": 768}\r\n\r\n'
     '{"prompt": "\\u706f\\u53f0", "seed": NaN, "size": null}',
@@ -36,7 +39,7 @@ def read(folder, name, content, **options):
     for row in read_rows(folder / name, **options):
         try:
             results.append(
-                f"{row.line}: {row.error}" if row.error else stated(interpret(row.cells, Settings())[0])
+                f"{row.line}: {row.error}" if row.error else stated(interpret(row.cells, Settings()).settings)
             )
         except InputError as error:
             results.append(f"{row.line}: {error}")
@@ -67,6 +70,7 @@ def test_prompts_are_left_as_written(tmp_path):
         ('"a cat,1,', "quote is not closed"),
         ("a cat, fluffy, big, grey", "more cells than the header"),
         (",1,", "no prompt"),
+        ("a cat\0,1,", "NUL character"),
         ("a cat,1.23457E+11,", "spreadsheet has rounded it"),
         ("a cat,1.000,", "plain digits"),
         ("a cat,1.5,", "whole number"),
