@@ -29,6 +29,7 @@ class AdapterMixin:
     lock: Any
     _check_open: Callable[[], None]
     _selection = Selection()
+    _wanted: tuple[Any, ...] = ()  # the `loras` and scale of the request that is running
 
     def load_lora_weights(
         self,
@@ -105,7 +106,7 @@ class AdapterMixin:
         adapter_names: Sequence[str] | None = None,
     ) -> None:
         """Make the active (or the named) LoRAs part of the model. It gains no speed, and is always safe."""
-        if set(components) != set(PARTS):
+        if not self._weight_maps().keys() <= set(components) <= set(PARTS):
             raise InputError("Fusing only some components is not implemented. Give the others weight 0.")
         with self.lock:
             now, factor = self._selection, check_strength(lora_scale)
@@ -179,15 +180,19 @@ class AdapterMixin:
 
         Nothing is undone afterwards: the next request merges what it needs, which is often the same.
         """
-        if loras is not None and not isinstance(loras, Mapping):
-            raise InputError(f'loras must map names to weights, like {{"style": 0.8}}, not {loras!r:.80}.')
+        wanted = loras, 1.0 if scale is None else check_strength(scale)
         with self.lock:
-            self._merge(self._selection, loras, 1.0 if scale is None else check_strength(scale))
+            self._merge(self._selection, *wanted)
+            outer, self._wanted = self._wanted, wanted
             try:
                 yield
             except (OutOfMemoryError, torch.OutOfMemoryError):
                 self.drop_pristine_weights()  # so that a second try has their room
                 raise
+            finally:
+                self._wanted = outer
+            if outer:  # a callback's `encode_prompt`, inside a request that goes on
+                self._merge(self._selection, *outer)
 
     def drop_pristine_weights(self) -> None:
         """Free the GPU's copy of the unmerged weights. The next switch uploads it again, if there is room."""
@@ -211,7 +216,7 @@ class AdapterMixin:
         return maps
 
     def _select(self, selection: Selection) -> None:
-        self._merge(selection)
+        self._merge(selection, *self._wanted)
         self._selection = selection
 
     def _merge(

@@ -58,6 +58,8 @@ class Selection:
         return self.loaded[name]
 
     def in_use(self, loras: Mapping[str, Any] | None = None, scale: float = 1.0) -> list[Weighted]:
+        if loras is not None and not isinstance(loras, Mapping):
+            raise InputError(f'loras must map names to weights, like {{"style": 0.8}}, not {loras!r:.80}.')
         chosen = self.weigh(loras) if loras is not None else self.active if self.enabled else {}
         fused = [one for one in self.fused if self.enabled or one.adapter not in self.loaded.values()]
         return fused + [one.times(scale) for one in chosen.values() if not self.is_fused(one.adapter)]

@@ -1,6 +1,6 @@
 """Every argument of a pipeline call. Names and meanings are diffusers', but for the last group."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
@@ -93,10 +93,7 @@ class Arguments:
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Arguments":
-        for name in arguments.keys() - _NAMES:
-            near = get_close_matches(name, _NAMES, n=1)
-            remedy = f"Did you mean {near[0]}?" if near else "Leave it out."
-            raise InputError(f"The argument {name} is not implemented. {remedy}")
+        refuse_unknown(arguments, _NAMES)
         return cls(**arguments)
 
     def pick(self, *names: str) -> dict[str, Any]:
@@ -110,6 +107,21 @@ class Arguments:
 
 
 _NAMES = frozenset(field.name for field in fields(Arguments))
+_INSTEAD = {
+    "callback": "callback_on_step_end",
+    "callback_steps": "callback_on_step_end",
+    "seed": "generator",
+    "steps": "num_inference_steps",
+    "device_map": "device",
+}
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            near = [_INSTEAD[name]] if _INSTEAD.get(name) in known else get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {near[0]}?" if near else "Leave it out."
+            raise InputError(f"The argument {name} is not implemented. {remedy}")
 
 
 def default(value: Any, fallback: Any) -> Any:

@@ -1,6 +1,6 @@
 """`callback_on_step_end`, and the pipeline attributes that diffusers' callbacks read and write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +39,12 @@ def call_back(
         return latents
     shown = {name: latents if name == "latents" else tensors[name] for name in request.watched}
     before, guided = {name: (x, _version(x)) for name, x in tensors.items()}, denoiser.guided
-    returned = dict(request.given.callback_on_step_end(pipe, step, timestep, shown) or {})
+    revision = denoiser.weights.revision
+    returned = request.given.callback_on_step_end(pipe, step, timestep, shown)
+    returned = {} if returned is None else returned
+    if not isinstance(returned, Mapping) or not all(isinstance(x, Tensor) for x in returned.values()):
+        raise InputError(f"The callback must return a dictionary of tensors, or None, not {returned!r:.80}.")
+    returned = dict(returned)
     latents = returned.pop("latents", latents)
     for name in returned.keys() - tensors.keys():
         raise InputError(f"The callback returned {name}. It may change latents, {', '.join(tensors)}.")
@@ -48,6 +53,7 @@ def call_back(
     denoiser.guidance_scale = pipe.guidance_scale
     contexts = image_contexts()
     changed = any(tensors[name] is not x or _version(x) != version for name, (x, version) in before.items())
+    changed |= denoiser.weights.revision != revision  # it switched LoRAs
     if changed or denoiser.guided != guided or contexts is not denoiser.image_contexts:
         denoiser.image_contexts = contexts
         denoiser.condition()

@@ -40,6 +40,7 @@ class Denoiser:
             image_contexts,
         )
         self.guidance_scale = request.guidance_scale
+        self.weights = engines.builder.weights(engines.submodels["conditioning"])
         self.cache = StepCache(request.step_cache, len(request.schedule))
         self.unets = {
             features: engines.of(

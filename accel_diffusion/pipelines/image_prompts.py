@@ -22,6 +22,7 @@ class ImagePromptMixin:
     checkpoint: Checkpoint
     builder: EngineBuilder
     lock: Any
+    _check_open: Callable[[], None]
     _ip_adapters: tuple[Adapter, ...] = ()
     _ip_revision = 0  # of the scales
 
@@ -45,6 +46,7 @@ class ImagePromptMixin:
             raise InputError("The sources, subfolders and weight names must be lists of one length.")
         rows = zip(*(column * (count // len(column)) for column in columns), strict=True)
         with self.lock:
+            self._check_open()
             unet = self.checkpoint.components["unet"]
             adapters = tuple(Adapter(read_adapter(*row, **hub), unet, self.builder) for row in rows)
             if image_encoder is None and image_encoder_folder is not None:

@@ -55,6 +55,10 @@ def read_image(source: Any) -> Image.Image:
             return _eight_bits(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         pass
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"{name} cannot be read: {error.strerror}. Give the path of a local file."
+        ) from error
     except (OSError, ValueError, SyntaxError, ImageCms.PyCMSError) as error:
         raise InputError(f"{name} cannot be read: {error}. Use a whole {', '.join(FORMATS)} file.") from error
     raise too_large

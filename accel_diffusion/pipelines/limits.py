@@ -23,6 +23,7 @@ def check_integer(name: str, value: Any, low: int, high: int) -> int:
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
         span = f"a number from {low:g} to {high:g}" if math.isfinite(high) else "a finite number"
+        span += f", at least {low:g}" if math.isfinite(low) and not math.isfinite(high) else ""
         raise InputError(f"{name} must be {span}, not {value!r}.")
     return float(value)
 

@@ -1,7 +1,6 @@
 """The pipelines that users hold. One class runs every workflow; its subclasses only name model families."""
 
 import dataclasses
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,6 @@ from ..errors import BackendError, InputError, ModelError, OutOfMemoryError
 from ..ops.reference import Ops
 from ..weights.checkpoint import Checkpoint
 from ..weights.component import Component
-from ..weights.hub import ACCESS
 from ..weights.loading import load_checkpoint
 from .adapters import AdapterMixin
 from .arguments import Arguments, Text, default
@@ -23,17 +21,18 @@ from .callbacks import Running
 from .companions import check_controlnet, library_model, load_controlnets, refiner_arguments, same_model
 from .generation import finish, generate, prompt_arguments
 from .image_prompts import ImagePromptMixin
+from .migration import Migration
+from .options import LoadOptions
 from .prompts import PromptEncoder
 from .request import Request, Traits, check_step_cache
-from .schedule import check_scheduler
+from .schedule import check_markers, check_scheduler
 from .stages import Stages
 from .submodels import Engines, controlnet_submodels, submodels
 
-BUILDER_OPTIONS = tuple(inspect.signature(EngineBuilder).parameters)
 REFINER_START = 0.8
 
 
-class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
+class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Migration, Running):
     """Call it as you would a diffusers pipeline; `Arguments` lists what it takes. Threads take turns."""
 
     families: ClassVar[tuple[str, ...]] = ()
@@ -75,19 +74,23 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
 
         options: those of `EngineBuilder` and of `load_checkpoint`; `controlnet`; and `step_cache`.
         """
-        builder, settings = _builder(options)  # first, so that a wrong backend does not wait for a download
-        controlnets = load_controlnets(options.pop("controlnet", None), **_access(options))
-        return cls._assemble(load_checkpoint(model, **options), builder, controlnets, settings)
+        given = LoadOptions.parse(options)
+        builder = EngineBuilder(
+            **given.builder
+        )  # first, so that a wrong backend does not wait for a download
+        controlnets = load_controlnets(given.own.get("controlnet"), **given.access)
+        return cls._assemble(load_checkpoint(model, **given.checkpoint), builder, controlnets, given)
 
     from_single_file = from_pretrained
 
     @classmethod
     def from_pipe(cls, pipe: Any, **options: Any) -> Self:
         """Copy a loaded diffusers pipeline, with its ControlNets. It stays usable, and can be deleted."""
-        builder, settings = _builder(options)
-        controlnets = load_controlnets(options.pop("controlnet", getattr(pipe, "controlnet", None)))
-        _refuse_leftovers(options)
-        return cls._assemble(Checkpoint.from_pipe(pipe), builder, controlnets, settings)
+        given = LoadOptions.parse(options)
+        given.check_loaded()
+        builder = EngineBuilder(**given.builder)
+        controlnets = load_controlnets(given.own.get("controlnet", getattr(pipe, "controlnet", None)))
+        return cls._assemble(Checkpoint.from_pipe(pipe), builder, controlnets, given)
 
     @classmethod
     def _assemble(
@@ -95,15 +98,16 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
         checkpoint: Checkpoint,
         builder: EngineBuilder,
         controlnets: list[Component],
-        settings: dict[str, Any],
+        given: LoadOptions,
     ) -> Self:
         fitting: Any = AcceleratedSDPipeline if checkpoint.family == "sd" else AcceleratedSDXLPipeline
         if cls.families and checkpoint.family not in cls.families:
             raise ModelError(
                 f"{checkpoint.name} is of another model family. Load it with {fitting.__name__}."
             )
-        pipe = (cls if cls.families else fitting)(checkpoint, builder, controlnets, settings["step_cache"])
-        pipe.set_progress_bar_config(disable=not settings["progress"])
+        step_cache = default(given.own.get("step_cache"), 1)
+        pipe = (cls if cls.families else fitting)(checkpoint, builder, controlnets, step_cache)
+        pipe.set_progress_bar_config(disable=not given.builder.get("progress", True))
         return pipe
 
     def __call__(self, prompt: Text = None, **arguments: Any) -> Any:
@@ -148,13 +152,6 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
         for pipe in (self, *self._refiners):
             pipe.progress_bar_config = options
 
-    def to(self, device: torch.device | str) -> Self:
-        """For scripts written for diffusers. Engines cannot move, so this only checks."""
-        asked = torch.device(device) if isinstance(device, str | torch.device) else None
-        if not asked or asked.type != self.device.type or asked.index not in (None, self.device.index):
-            raise InputError(f"The pipeline is on {self.device}. Choose device= and dtype= when loading it.")
-        return self
-
     def encode_prompt(
         self,
         prompt: Text,
@@ -164,7 +161,7 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
         **options: Any,
     ) -> tuple[Any, ...]:
         """The embeddings, the negatives and, for SDXL, both pooled. `options`: a call's text arguments."""
-        self.to(options.pop("device", None) or self.device)._check_open()
+        self.to(options.pop("device", None))._check_open()
         with self.using_loras(None, lora_scale), torch.no_grad():
             encoded = self.prompt_encoder(prompt, guided=do_classifier_free_guidance, **options)
         return tuple(encoded[: 4 if self.traits.xl else 2])
@@ -184,12 +181,14 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
 
         It shares the second text encoder too, if its own is the same.
         """
-        own = self.checkpoint.components
+        self._check_open()
+        own, given = self.checkpoint.components, LoadOptions.parse(options)
+        given.check_refiner(self.builder)
         if hasattr(source, "unet"):
-            _refuse_leftovers(options)
+            given.check_loaded()
             checkpoint = Checkpoint.from_pipe(source)
         else:
-            checkpoint = load_checkpoint(source, vae=own["vae"], **options)
+            checkpoint = load_checkpoint(source, vae=own["vae"], **given.checkpoint)
         if "sd" in (checkpoint.family, self.checkpoint.family):
             raise ModelError("A refiner and its base must both be SDXL models. Leave out the refiner.")
         shared = {"vae_decoder": "vae", "vae_encoder": "vae"}
@@ -238,6 +237,8 @@ class AcceleratedPipeline(AdapterMixin, ImagePromptMixin, Running):
     def _request(self, given: Arguments) -> Request:
         self._check_open()
         request = Request(given, self.traits, self.checkpoint.scheduler, self.step_cache)
+        check_markers(request.schedule.scheduler, self.checkpoint)
+        self._selection.in_use(given.loras)
         self.prompt_encoder.check(**prompt_arguments(request))
         request.image_prompts = self.read_image_prompts(request)
         return request
@@ -274,23 +275,3 @@ class AcceleratedSDPipeline(AcceleratedPipeline):
     """Stable Diffusion 1.x and 2.x."""
 
     families = ("sd",)
-
-
-def _builder(options: dict[str, Any]) -> tuple[EngineBuilder, dict[str, Any]]:
-    """Takes the builder's options, and the pipeline's own, out of `options`."""
-    if options.pop("add_watermarker", None):
-        raise InputError("add_watermarker is not implemented. Watermark the images that are returned.")
-    if (dtype := options.pop("torch_dtype", None)) and options.setdefault("dtype", dtype) != dtype:
-        raise InputError("dtype and torch_dtype mean the same, and differ. Pass one.")
-    settings = {"step_cache": check_step_cache(default(options.pop("step_cache", None), 1))}
-    settings["progress"] = options.get("progress", True)
-    return EngineBuilder(**{name: options.pop(name) for name in BUILDER_OPTIONS if name in options}), settings
-
-
-def _refuse_leftovers(options: dict[str, Any]) -> None:
-    if options:
-        raise InputError(f"{', '.join(options)} cannot change a loaded pipeline. Set it on that pipeline.")
-
-
-def _access(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in ACCESS if name in options}

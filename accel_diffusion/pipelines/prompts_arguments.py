@@ -60,6 +60,8 @@ class TextModel:
     def sides(self, given: Prompts) -> list[Side]:
         """The positive side, and the negative if the request is guided."""
         _check_count("num_images_per_prompt", given.num_images_per_prompt, 1, math.inf)
+        if not isinstance(given.emphasis, bool):
+            raise InputError(f"emphasis must be True or False, not {given.emphasis!r:.80}.")
         for side in ("", "negative_"):
             self._check(given, side)
         if given.prompt_embeds is not None:

@@ -87,7 +87,7 @@ class Request:
             traits.xl, self.workflow, given.control_image is not None
         ]
         self.guidance_scale = check_number("guidance_scale", default(given.guidance_scale, guidance))
-        self.guidance_rescale = check_number("guidance_rescale", given.guidance_rescale)
+        self.guidance_rescale = check_number("guidance_rescale", given.guidance_rescale, 0)
         self.guided = self.guidance_scale > 1 and not traits.guidance_width
         self.strength = check_number("strength", default(given.strength, strength), 0, 1)
         self.step_cache = check_step_cache(default(given.step_cache, step_cache))

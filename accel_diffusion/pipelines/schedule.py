@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..weights.checkpoint import Checkpoint
 from .arguments import Arguments, default
 from .limits import check_number, check_steps
 from .samplers import make_scheduler
@@ -62,12 +64,21 @@ class Schedule:
             if not hasattr(values, "__len__"):
                 raise InputError(f"{name} must be a list of numbers, not {values!r}.")
             check_steps(len(values))
+            highest = self.scheduler.config.num_train_timesteps - 1 if name == "timesteps" else 1e6
+            for value in values.tolist() if hasattr(values, "tolist") else values:
+                check_number(f"Each of {name}", value, 0, highest)
         steps = check_steps(default(given.num_inference_steps, 50))
         try:
             self.scheduler.set_timesteps(**custom or {"num_inference_steps": steps}, device="cpu")
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{self._name} cannot make this schedule: {error}") from error
-        return len(self.scheduler.timesteps) if custom else steps
+        if custom:
+            return len(self.scheduler.timesteps)
+        # At about as many steps as the model was trained on, spacings collapse or run off the end.
+        made, trained = self.scheduler.timesteps, self.scheduler.config.num_train_timesteps
+        if (steps > 1 and made[0] == made[-1]) or (not made.is_floating_point() and made[0] >= trained):
+            raise InputError(f"{self._name} cannot make {steps} steps. Ask for fewer.")
+        return steps
 
     def _span(self, given: Arguments, strength: float) -> tuple[int, int]:
         total, order = len(self.scheduler.timesteps), self.scheduler.order
@@ -95,11 +106,26 @@ class Schedule:
 
 
 def check_scheduler(scheduler: Any) -> Any:
-    if not all(hasattr(scheduler, name) for name in ("set_timesteps", "scale_model_input", "step", "config")):
+    needed = ("set_timesteps", "scale_model_input", "step", "config")
+    if isinstance(scheduler, type) or not all(hasattr(scheduler, name) for name in needed):
         raise InputError(
-            f"Expected a Stable Diffusion scheduler from diffusers, not {type(scheduler).__name__}."
+            "Expected a Stable Diffusion scheduler from diffusers, such as "
+            f"DDIMScheduler.from_config(pipe.scheduler.config), not a {type(scheduler).__name__}."
         )
     return scheduler
+
+
+def check_markers(scheduler: Any, checkpoint: Checkpoint) -> None:
+    """A caller's own scheduler is used as it is, even if it lacks what the checkpoint is marked with."""
+    for name in ("prediction_type", "rescale_betas_zero_snr"):
+        marked = checkpoint.scheduler_overrides.get(name)
+        taken = name in _parameters(type(scheduler).__init__)  # a config also carries what it does not use
+        if marked is not None and not (taken and scheduler.config.get(name) == marked):
+            warnings.warn(
+                f"{checkpoint.name} needs {name}={marked!r}, which this {type(scheduler).__name__} lacks. "
+                "Expect poor pictures, or name a sampler, such as sampler='euler'.",
+                stacklevel=1,
+            )
 
 
 def _own_copy(sampler: Any, base: Any) -> Any:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
@@ -22,6 +23,7 @@ from ..weights.component import Component
 from ..weights.folders import model_class
 from . import load_pipeline
 from .arguments import NEGATIVE_SIZES, PROMPTS, SIZES
+from .limits import check_integer
 
 DEFAULT_PROMPTS = (
     "a lighthouse on a cliff at dusk",
@@ -77,6 +79,9 @@ def verify(
         raise InputError(f"verify cannot compare {name} with diffusers. Leave it out.")
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"verify takes at most {MAX_PROMPTS} prompts, not {len(prompts)}.")
+    if not all(isinstance(arguments.get(name, ""), str) for name in PROMPTS[1:]):
+        raise InputError("verify uses one negative or second prompt for all. Pass a string.")
+    check_integer("The seed", seed, 0, 2**64 - len(prompts))
     if sheet:
         _check_sheet(sheet)
 
@@ -175,6 +180,10 @@ def _module(kind: str, component: Component, device: torch.device, dtype: torch.
     for part in module.modules():
         if hasattr(part, "position_ids"):  # a buffer that checkpoints do not hold
             part.position_ids = torch.arange(part.position_ids.shape[-1], device=device)[None]
+    if text and not hasattr(
+        module, "text_model"
+    ):  # diffusers' clip_skip looks there; transformers 5 has none
+        vars(module)["text_model"] = SimpleNamespace(final_layer_norm=module.final_layer_norm)
     return module.eval()
 
 

@@ -15,6 +15,14 @@ from .files import Stamp
 _PROVENANCE = ("architectures", "dtype", "torch_dtype", "transformers_version")
 # Buffers, and parts of the whole CLIP model, that text encoder files often carry.
 _UNUSED = ("embeddings.position_ids", "logit_scale", "text_projection.weight")
+# What diffusers' methods add to a model.
+_ADDITIONS = {
+    ".to_k_ip.": (
+        "an IP-Adapter",
+        "unload_ip_adapter() on the diffusers pipeline, and load_ip_adapter() here",
+    ),
+    ".to_qkv.": ("fused projections", "from_pipe before fuse_qkv_projections(): the engines fuse their own"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +50,9 @@ class Component:
                 f"{what} is wrapped by PEFT ({_some(wrapped)}). Call fuse_lora() and unload_lora_weights() "
                 "on the diffusers pipeline first, or load the LoRA here with load_lora_weights()."
             )
+        for mark, (cause, undo) in _ADDITIONS.items():
+            if any(mark in name for name in tensors):
+                raise ModelError(f"{what} has {cause}. Call {undo}.")
         if any(tensor.is_meta for tensor in tensors.values()):
             raise ModelError(f"{what} has offloaded weights. Pass it before enabling any CPU offload.")
         if any(getattr(block, "s1", None) for block in getattr(module, "up_blocks", ())):

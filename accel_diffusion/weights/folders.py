@@ -1,5 +1,6 @@
 """The parts of a model in diffusers' layout, from a folder or the Hub."""
 
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,9 @@ def read_component(
     config = read_json(repository.get(Path(folder, "config.json").as_posix()))
     declared = class_name or config.get("_class_name") or (config.get("architectures") or [None])[0]
     model = model_class(kind, declared, what)
+    early = re.match(r"0\.[0-8]\.", str(config.get("_diffusers_version")))
+    if kind == "unet" and early and isinstance(config.get("sample_size"), int):
+        config["sample_size"] = max(config["sample_size"], 64)  # those wrote 32, which diffusers corrects
     paths = _weight_files(repository, folder, text=kind.startswith("text"), strict=kind == "unet")
     stamps = tuple(map(Stamp.of, paths))
     return Component.from_tensors(model, config, _read_all(paths), what, stamps)
@@ -70,12 +74,12 @@ def read_safety_checker(repository: Repository) -> dict[str, Any]:
     tensors = _read_all(_weight_files(repository, "safety_checker", text=True, strict=False))
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     processor = read_json(repository.get("feature_extractor/preprocessor_config.json"))
-    return {
-        "safety_checker": StableDiffusionSafetyChecker.from_pretrained(
-            None, config=config, state_dict=tensors
-        ),
-        "feature_extractor": CLIPImageProcessorPil.from_dict(processor),
-    }
+    checker, report = StableDiffusionSafetyChecker.from_pretrained(
+        None, config=config, state_dict=tensors, output_loading_info=True
+    )
+    if missing := report["missing_keys"]:  # transformers would fill them with random values
+        raise ModelError(f"The safety checker of {repository.name} lacks {min(missing)}. Download it again.")
+    return {"safety_checker": checker, "feature_extractor": CLIPImageProcessorPil.from_dict(processor)}
 
 
 def _read_all(paths: list[Path]) -> dict[str, Tensor]:

@@ -105,6 +105,24 @@ def test_a_pefts_dora_and_the_scale_argument_follow_diffusers(base, pipe, tmp_pa
     assert distance(draw(pipe, **scale), draw(theirs.to("cpu"), **scale)) < 0.5 / 255
 
 
+def test_a_callback_may_schedule_the_weight(base, pipe, loras):
+    def fade(pipe, step, timestep, tensors):
+        pipe.set_adapters("a", -1.0 - step)
+        return tensors
+
+    theirs, call = copy.deepcopy(base), {"num_inference_steps": 3, "callback_on_step_end": fade}
+    for each in (pipe, theirs):
+        each.load_lora_weights(loras["a"], adapter_name="a")
+    steady, expected = draw(pipe, num_inference_steps=3), draw(theirs, **call)
+    assert distance(draw(pipe, **call), expected) < 0.5 / 255 < 8 / 255 < distance(steady, expected)
+    assert np.array_equal(draw(pipe, **call, loras={"a": 1.0}), steady), "a call's own LoRAs hold throughout"
+
+    def encode(pipe, *_):
+        pipe.encode_prompt("blue")
+
+    assert np.array_equal(draw(pipe, **call | {"callback_on_step_end": encode}, loras={"a": 1.0}), steady)
+
+
 @pytest.mark.parametrize("options", [{"backend": "torch"}, {"backend": "onnxruntime"}, *ON_GPU], ids=str)
 def test_swaps_are_bit_identical_to_fresh_loads(base, loras, options):
     fresh = {}

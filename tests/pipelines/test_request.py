@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 import torch
+from diffusers import DDIMScheduler
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -44,6 +45,16 @@ PAINT = {"image": picture(), "mask_image": mask()}
         ({"timesteps": [5], "sigmas": [1.0]}, "not both"),
         ({"timesteps": [5], "sampler": "euler-a"}, "custom timesteps"),
         ({"sampler": "lcm", "num_inference_steps": 60}, "cannot make this schedule"),
+        ({"sampler": "ddim", "num_inference_steps": 1000}, "cannot make 1000 steps"),
+        ({"sampler": "dpmpp-2m", "num_inference_steps": 1000}, "cannot make 1000 steps"),
+        ({"sampler": DDIMScheduler}, "from_config"),
+        ({"timesteps": [5000, 3]}, "timesteps must be a number from 0 to 999"),
+        ({"sigmas": [float("nan"), 0]}, "sigmas must be"),
+        ({"guidance_rescale": -1}, "at least 0"),
+        ({"emphasis": "no"}, "True or False"),
+        ({"loras": {"absent": 1}}, "No LoRA is loaded as 'absent'"),
+        ({"callback": print}, "Did you mean callback_on_step_end"),
+        ({"image": "absent.png", "strength": 1}, "path of a local file"),
         ({"generator": 5}, "torch.Generator"),
         ({"generator": seeded([1, 2])}, "2 generators for 1"),
         ({"latents": torch.zeros(1, 4, 9, 9)}, r"\[1, 4, 8, 8\]"),
@@ -99,17 +110,6 @@ def test_models_that_need_more():
         run(accelerate(for_task(tiny(), unet=random_unet(tiny(), TINY["unet"] | {"in_channels": 9}))))
     with pytest.raises(ModelError, match="in_channels=8"):
         accelerate(for_task(tiny(), unet=random_unet(tiny(), TINY["unet"] | {"in_channels": 8})))
-
-
-@pytest.mark.parametrize("options", [{"add_watermarker": True}, {"vae": "x"}, {"step_cache": -1}])
-def test_bad_options(options):
-    with pytest.raises(InputError, match=next(iter(options))):
-        accelerate(tiny(), **options)
-
-
-def test_moving_is_refused():
-    with pytest.raises(InputError, match="device="):
-        unused().to("cuda")
 
 
 def test_names_and_limits_need_no_torch():

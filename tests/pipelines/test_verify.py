@@ -32,7 +32,7 @@ def test_exact_and_lossy_modes_are_told_apart(model, tmp_path):
 
 def test_sd_15(tmp_path):
     random_sd_pipeline().save_pretrained(tmp_path)
-    assert verify(tmp_path, "red", load_options=OPTIONS, num_inference_steps=2).psnr > 70
+    assert verify(tmp_path, "red", load_options=OPTIONS, num_inference_steps=2, clip_skip=1).psnr > 70
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,8 @@ def test_sd_15(tmp_path):
     [
         ({"prompts": ["red " * 90]}, "77 tokens"),
         ({"image": picture()}, "cannot compare image"),
+        ({"negative_prompt": ["red"] * 4}, "Pass a string"),
+        ({"seed": 2**64 - 1}, "seed"),
         ({"width": 9}, "of 8"),
     ],
 )

@@ -1,6 +1,7 @@
 """Folders, Hub ids and diffusers pipelines, whole and damaged."""
 
 import json
+import re
 import shutil
 
 import huggingface_hub
@@ -184,3 +185,20 @@ def test_a_folders_safety_checker_loads_unless_it_is_left_out(pipe, tmp_path):
     loaded = load_checkpoint(tmp_path).extras["safety_checker"]
     torch.testing.assert_close(loaded.state_dict(), checker.state_dict())
     assert not load_checkpoint(tmp_path, safety_checker=None).extras
+
+    # Published files nest the vision model once more than transformers 5 does.
+    path, state = tmp_path / "safety_checker/model.safetensors", checker.state_dict()
+    published = {re.sub(r"^(vision_model\.)+", "vision_model." * 2, k): v for k, v in state.items()}
+    save_file(published, path)
+    torch.testing.assert_close(load_checkpoint(tmp_path).extras["safety_checker"].state_dict(), state)
+    save_file({key: value for key, value in published.items() if key != "concept_embeds"}, path)
+    with pytest.raises(ModelError, match="lacks concept_embeds"):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(("version", "size"), [("0.2.2", 64), ("0.9.0", 32), ("0.21.0.dev0", 32)])
+def test_early_configs_default_to_the_size_that_diffusers_gives_them(folder, version, size):
+    path = folder / "unet/config.json"
+    changes = {"_diffusers_version": version, "sample_size": 32, "decay": 0.9999}  # the last is a trainer's
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert load_checkpoint(folder).components["unet"].config["sample_size"] == size
