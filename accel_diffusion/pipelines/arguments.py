@@ -119,7 +119,7 @@ _INSTEAD = {
 def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            near = [_INSTEAD[name]] if _INSTEAD.get(name) in known else get_close_matches(name, known, n=1)
+            near = [_INSTEAD[name]] if _INSTEAD.get(name) in known else get_close_matches(name, known, 1, 0.7)
             remedy = f"Did you mean {near[0]}?" if near else "Leave it out."
             raise InputError(f"The argument {name} is not implemented. {remedy}")
 

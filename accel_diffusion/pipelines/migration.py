@@ -15,6 +15,7 @@ _BUILT_IN = (
     "enable_xformers_memory_efficient_attention",
     "fuse_qkv_projections",
     "upcast_vae",
+    "enable_lora_hotswap",
 )
 REMEDIES = {
     **{name: f"It runs as an engine. To replace it, pass {name}= when loading" for name in _PARTS},

@@ -78,6 +78,9 @@ class Schedule:
         made, trained = self.scheduler.timesteps, self.scheduler.config.num_train_timesteps
         if (steps > 1 and made[0] == made[-1]) or (not made.is_floating_point() and made[0] >= trained):
             raise InputError(f"{self._name} cannot make {steps} steps. Ask for fewer.")
+        # Rounding can give a trailing schedule an extra timestep, -1, which DDIM takes for the noisiest.
+        if not hasattr(self.scheduler, "sigmas"):
+            self.scheduler.timesteps = made[made >= 0]
         return steps
 
     def _span(self, given: Arguments, strength: float) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from .files import Stamp
 _PROVENANCE = ("architectures", "dtype", "torch_dtype", "transformers_version")
 # Buffers, and parts of the whole CLIP model, that text encoder files often carry.
 _UNUSED = ("embeddings.position_ids", "logit_scale", "text_projection.weight")
+_PLAIN_ATTENTION = ("AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor", "XFormersAttnProcessor")
 # What diffusers' methods add to a model.
 _ADDITIONS = {
     ".to_k_ip.": (
@@ -55,8 +56,9 @@ class Component:
                 raise ModelError(f"{what} has {cause}. Call {undo}.")
         if any(tensor.is_meta for tensor in tensors.values()):
             raise ModelError(f"{what} has offloaded weights. Pass it before enabling any CPU offload.")
-        if any(getattr(block, "s1", None) for block in getattr(module, "up_blocks", ())):
-            raise ModelError(f"{what} has FreeU enabled, which is not implemented. Call disable_freeu().")
+        for part in module.modules():
+            if change := _patch_of(part):
+                raise ModelError(f"{what} has {change}, which is not implemented. Undo that first.")
         checked = cls.from_tensors(type(module), _config_of(module), tensors, what)
         return cls(checked.config, {k: v.to("cpu", copy=True) for k, v in checked.parameters.items()})
 
@@ -106,6 +108,16 @@ def skeleton(kind: Any, config: Mapping[str, Any], what: str) -> Any:
             return kind.from_config(dict(config))
     except Exception as error:  # the libraries validate with whatever error comes to hand
         raise ModelError(f"{what} has a config that {kind.__name__} rejects: {error}") from error
+
+
+def _patch_of(part: nn.Module) -> str | None:
+    """A change to what a layer computes that neither the tensors nor the config show."""
+    processor = type(getattr(part, "processor", None)).__name__
+    if processor not in ("NoneType", *_PLAIN_ATTENTION):
+        return f"the attention processor {processor}"
+    if isinstance(part, nn.Conv2d) and part.padding_mode != "zeros":
+        return f"{part.padding_mode} padding"
+    return "FreeU enabled" if getattr(part, "s1", None) else None
 
 
 def _config_of(module: nn.Module) -> dict[str, Any]:

@@ -31,6 +31,13 @@ _TEXT = {
     ),
     "text_encoder_2": ("conditioner.embedders.1.model.", "conditioner.embedders.0.model."),
 }
+# How the keys begin in files that are shared as ControlNets, and are not plain ones.
+_OTHER_CONTROLS = {
+    ("lora_controlnet",): "a control LoRA",
+    ("adapter.", "body."): "a T2I-Adapter",
+    ("lllite_",): "a ControlNet-LLLite",
+    ("task_embedding",): "a union ControlNet",
+}
 _PREDICTIONS = {"v": "v_prediction", "v_prediction": "v_prediction", "epsilon": "epsilon", "eps": "epsilon"}
 # SD 2's v-prediction models carry no marker. ComfyUI tells them by this bias, which is wider in them.
 _SD2_TELL, _SD2_SPREAD = f"{UNET}output_blocks.11.1.transformer_blocks.0.norm1.bias", 0.09
@@ -101,6 +108,9 @@ class SingleFile:
         """A UNet or a ControlNet."""
         tensors = self._under(UNET if kind == "unet" else "control_model.") or self.tensors
         control = "input_hint_block.0.weight" in tensors or "controlnet_mid_block.weight" in tensors
+        for mark, name in _OTHER_CONTROLS.items():
+            if any(key.startswith(mark) for key in tensors):
+                raise ModelError(f"{self.path} is {name}, which is not implemented. Use a plain ControlNet.")
         if control != (kind == "controlnet") or tensors.keys().isdisjoint(
             ("conv_in.bias", "time_embed.0.bias")
         ):

@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from accel_diffusion import load_pipeline
 from accel_diffusion.errors import InputError, ModelError
@@ -113,3 +115,17 @@ def test_bad_input(arguments, cause):
     with pytest.raises(InputError, match=cause):
         run(pipe, **arguments)
     assert not pipe.engines
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("lora_controlnet", "control LoRA"),
+        ("adapter.conv_in.bias", "T2I-Adapter"),
+        ("task_embedding", "union ControlNet"),
+    ],
+)
+def test_files_that_only_look_like_controlnets_are_named(key, name, tmp_path):
+    save_file({key: torch.ones(1)}, tmp_path / "control.safetensors")
+    with pytest.raises(ModelError, match=f"is a {name}, which is not implemented"):
+        accelerate(tiny(), controlnet=tmp_path / "control.safetensors")

@@ -152,6 +152,14 @@ def test_a_named_sampler_is_what_diffusers_would_make():
     assert torch.equal(pair[0].sigmas, pair[1].sigmas)
 
 
+@pytest.mark.parametrize("steps", [60, 61, 103])
+def test_trailing_ddim_has_no_stray_timestep(steps):
+    scheduler = diffusers.DDIMScheduler.from_config(tiny().scheduler.config, timestep_spacing="trailing")
+    timesteps = ours().check("a", sampler=scheduler, num_inference_steps=steps).schedule.timesteps
+    assert (len(timesteps), timesteps[0]) == (steps, 999)
+    assert timesteps[-1] > 0
+
+
 def test_lcm():
     unet = random_unet(tiny(), TINY["unet"] | {"time_cond_proj_dim": 16})
     assert_parity(for_task(with_scheduler("LCMScheduler"), unet=unet), guidance_scale=8.0)

@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers.models.attention_processor import AttnProcessor2_0, PAGIdentitySelfAttnProcessor2_0
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
@@ -163,6 +164,15 @@ def test_from_pipe_copies_and_refuses_what_it_cannot_follow():
     checkpoint = Checkpoint.from_pipe(pipe)
     pipe.unet.conv_in.bias.zero_()
     assert checkpoint.components["unet"].parameters["conv_in.bias"].any()
+    pipe.enable_attention_slicing()  # the same function, so it may stay
+    Checkpoint.from_pipe(pipe)
+    pipe.vae.decoder.conv_out.padding_mode = "circular"
+    with pytest.raises(ModelError, match="circular padding"):
+        Checkpoint.from_pipe(pipe)
+    pipe.unet.set_attn_processor(PAGIdentitySelfAttnProcessor2_0())
+    with pytest.raises(ModelError, match="attention processor PAGIdentity"):
+        Checkpoint.from_pipe(pipe)
+    pipe.unet.set_attn_processor(AttnProcessor2_0())
     pipe.enable_freeu(0.9, 0.2, 1.3, 1.4)
     with pytest.raises(ModelError, match="FreeU"):
         Checkpoint.from_pipe(pipe)
