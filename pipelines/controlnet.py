@@ -18,12 +18,8 @@ def main(
     backend: str = "auto",
 ) -> None:
     generator = torch.Generator().manual_seed(1)
-    edges = (
-        open_image(picture)
-        .convert("L")
-        .filter(ImageFilter.FIND_EDGES)
-        .point(lambda value: 255 * (value > 32))
-    )
+    edges = open_image(picture).convert("L").filter(ImageFilter.FIND_EDGES)
+    edges = edges.point(lambda value: 255 * (value > 32))
     with load_pipeline(model, controlnet=controlnet, backend=backend) as pipe:
         image = pipe(
             "a pencil drawing",

@@ -16,10 +16,8 @@ def main(
 ) -> None:
     generator = torch.Generator().manual_seed(1)
     with load_pipeline(model, vae=vae, backend=backend) as pipe:
-        image = pipe(
-            "a lighthouse at dusk", num_inference_steps=1, guidance_scale=0, generator=generator
-        ).images[0]
-    image.save(output)
+        result = pipe("a lighthouse at dusk", num_inference_steps=1, guidance_scale=0, generator=generator)
+    result.images[0].save(output)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,8 @@ from accel_diffusion import load_pipeline
 def main(model: str = "demo", output: Path = Path("text_to_image.png"), backend: str = "auto") -> None:
     generator = torch.Generator().manual_seed(1)
     with load_pipeline(model, backend=backend) as pipe:
-        image = pipe("a red circle on a blue background", num_inference_steps=20, generator=generator).images[
-            0
-        ]
-    image.save(output)
+        result = pipe("a red circle on a blue background", num_inference_steps=20, generator=generator)
+    result.images[0].save(output)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""docs/limits.md states the limits that the code has."""
+
+import re
+from pathlib import Path
+
+from accel_diffusion.engines import graphs, slab
+from accel_diffusion.pipelines import limits, prompts_syntax, prompts_tokens, verify
+from accel_diffusion.weights import embeddings, lora_spec
+
+LIMITS = {
+    "Width and height": limits.MAX_SIDE,
+    "Pixels in a result": limits.MAX_PIXELS,
+    "Pixels in an input picture": limits.MAX_INPUT_PIXELS,
+    "Steps": limits.MAX_STEPS,
+    "Images in a call": limits.MAX_BATCH,
+    "Chunks in a prompt": prompts_tokens.MAX_CHUNKS,
+    "Characters in a prompt": prompts_tokens.MAX_CHARACTERS,
+    "Nested brackets in a prompt": prompts_syntax.MAX_NESTING,
+    "A word's weight": prompts_syntax.MAX_WEIGHT,
+    "A LoRA's weight": lora_spec.MAX_STRENGTH,
+    "Vectors in a textual inversion": embeddings.MAX_VECTORS,
+    "Prompts for `verify`": verify.MAX_PROMPTS,
+    "Slabs on one GPU": slab.MAX_SLABS,
+    "CUDA graphs for one engine": graphs.MAX_GRAPHS,
+}
+
+
+def test_every_size():
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
+    rows = dict(re.findall(r"^\| (.+?) \| (?:Multiples of 8, up to |±)?(\d[\d,]*\d|\d)", page, re.MULTILINE))
+    assert {what: int(limit.replace(",", "")) for what, limit in rows.items()} == LIMITS
