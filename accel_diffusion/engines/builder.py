@@ -97,7 +97,7 @@ class EngineBuilder:
         return self._graph(submodel).optimize()
 
     def save_onnx(self, submodel: Submodel, folder: Path | str) -> Path:
-        """Write the graph in standard operators, with its weights, for other tools. Nothing is overwritten."""
+        """Write the graph and its weights, in standard operators. It overwrites nothing."""
         return self._graph(submodel, standard=True).save(Path(folder))
 
     def build(self, submodel: Submodel) -> Path | None:

@@ -91,7 +91,7 @@ def test_a_layer_can_be_made_an_output(ort):
     engine = ort.load(submodel, build_options=BuildOptions(extra_outputs={"unet": ["conv"]}))
     weight, bias = (parameters[f"conv.{name}"].float() for name in ("weight", "bias"))
     assert relative_error(engine(**feeds)["conv"], F.conv2d(feeds["latents"], weight, bias, padding=1)) < 1e-5
-    with pytest.raises(InputError, match="no layer or tensor called 'konv'.* Try conv"):
+    with pytest.raises(InputError, match=r"no layer or tensor called 'konv'.* Try conv"):
         ort.load(submodel, build_options=BuildOptions(extra_outputs={"unet": ["konv"]}))
 
 

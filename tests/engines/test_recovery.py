@@ -1,10 +1,12 @@
 """Real builds that are repeated, raced, killed and damaged. The long forms draw the demo's picture."""
 
+import errno
 import random
 import shutil
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.random_models import DEMO
 from tests.engines.jobs import compute, processes
+from tests.engines.models import feeds_for, reference, toy
+from tests.helpers import relative_error
 from training.judge import judge_image
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
@@ -79,6 +83,17 @@ def test_each_file_truncated_in_turn(tmp_path, subject, backend):
         assert_right(result, expected)
         assert len(stages) <= 1  # the damaged stage, and no other
         shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.slow)])
+def test_with_a_full_disk_each_stage_runs_once_from_memory(tmp_path, monkeypatch, backend):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    result, stages = compute("toy", backend, tmp_path)
+    assert stages[:2] == ["Exporting unet", "Optimising unet"] and len(stages) == len(set(stages))
+    assert relative_error(torch.from_numpy(result), reference(toy(), feeds_for(toy()))["noise"]) < 1e-4
 
 
 def test_a_changed_checkpoint_under_the_same_path_gives_its_own_image(tmp_path, engine_dir):

@@ -1,7 +1,7 @@
 """A submodel's ONNX graph and its cached stages. Nothing of ONNX is imported until a stage has to run."""
 
-import gc
 import json
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ...ops.reference import Ops
 from ...weights.weight_map import WeightMap
 from ..backend import Backend
 from ..cache import Key
+from ..host import release_host_memory
 from ..identity import architecture, source_hash
 from ..progress import stage
 from ..submodel import Submodel
@@ -55,10 +56,12 @@ class OnnxGraph:
     def optimize(self) -> Path:
         return self.cache.fetch_file(self.key, self._optimize)
 
+    @cached_property
     def model(self) -> bytes:
         """The optimised graph, without its weights."""
         return bytes(self.cache.fetch(self.key, self._optimize))
 
+    @cached_property
     def offsets(self) -> dict[str, int]:
         """The recipes that the graph reads, in order, and where each lies in its external data."""
         return json.loads(bytes(self.cache.fetch(Key(self.name, "names", self.key.facts), self._offsets)))
@@ -69,13 +72,9 @@ class OnnxGraph:
 
     def data(self) -> Tensor:
         """The bytes of the external data, on the host."""
-        offsets = self.offsets()
-        ends = (
-            at + self.weights.describe(self.network.recipes[name]).nbytes
-            for name, at in list(offsets.items())[-1:]
-        )
-        block = torch.empty(max(ends, default=0), dtype=torch.uint8, device="cpu")
-        for name, offset in offsets.items():
+        size = sum(at + self._bytes(name).nbytes for name, at in list(self.offsets.items())[-1:])
+        block = torch.empty(size, dtype=torch.uint8, device="cpu")
+        for name, offset in self.offsets.items():
             content = self._bytes(name)
             block[offset : offset + len(content)] = content
         return block
@@ -86,7 +85,7 @@ class OnnxGraph:
         for existing in filter(Path.exists, (path, data)):
             raise BackendError(f"{existing} exists. Remove it, or name another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        model, offsets = self.model(), self.offsets()
+        model, offsets = self.model, self.offsets
         try:
             with stage(f"Writing {path}", self.progress), data.open("wb") as file:
                 for name, offset in offsets.items():
@@ -105,7 +104,7 @@ class OnnxGraph:
     def _offsets(self) -> bytes:
         import onnx
 
-        tensors = onnx.load_model_from_string(self.model()).graph.initializer
+        tensors = onnx.load_model_from_string(self.model).graph.initializer
         found = sorted((int(e.value), t.name) for t in tensors for e in t.external_data if e.key == "offset")
         return json.dumps({name: offset for offset, name in found}).encode()
 
@@ -117,7 +116,7 @@ class OnnxGraph:
             network = self.submodel.network(ExportOps())
             blanks = {key: self.weights.describe(recipe) for key, recipe in network.recipes.items()}
             model = export(network, blanks, self.weights.dtype, self.opset)
-            gc.collect()  # a trace is full of cycles
+            release_host_memory()
             return model
 
     def _optimize(self) -> bytes:

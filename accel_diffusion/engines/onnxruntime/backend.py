@@ -17,15 +17,15 @@ from .engine import OnnxRuntimeEngine, choose_providers, open_session
 class OnnxRuntimeBackend(Backend):
     def build(self, submodel: Submodel, weights: WeightMap) -> Path:
         graph = OnnxGraph(submodel, weights, self)
-        graph.offsets()
-        return graph.optimize()
+        path, _ = graph.optimize(), graph.offsets  # both are cached, so that `load` need not import ONNX
+        return path
 
     def load(
         self, submodel: Submodel, weights: WeightMap, profile_to: Path | None = None
     ) -> OnnxRuntimeEngine:
         choose_providers(self.options, self.device)  # to fail before the export
         graph = OnnxGraph(submodel, weights, self)
-        model = graph.model()
+        model = graph.model
 
         def open() -> ort.InferenceSession:
             return open_session(model, {graph.data_file: graph.data()}, self.options, self.device, profile_to)
@@ -45,7 +45,7 @@ class OnnxRuntimeBackend(Backend):
                 engine(**feeds)
             events = json.loads(Path(engine.session().end_profiling()).read_bytes())
         # It names a convolution that it has rewritten after its result, which for an output hides the layer.
-        nodes = onnx.load_model_from_string(OnnxGraph(submodel, weights, self).model()).graph.node
+        nodes = onnx.load_model_from_string(OnnxGraph(submodel, weights, self).model).graph.node
         renamed = {f"{node.output[0]}_nchwc": node.name for node in nodes}
         kernels = [(event["name"].removesuffix("_kernel_time"), event) for event in events]
         timings = [

@@ -4,7 +4,6 @@ With a GPU, a plan holds no weights, and serves every checkpoint of its architec
 TensorRT-RTX builds a portable plan, which holds its weights and is keyed by them.
 """
 
-import gc
 import hashlib
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ from ...errors import BackendError
 from ...weights.weight_map import WeightMap
 from ..backend import Backend, Timing
 from ..cache import Key
+from ..host import release_host_memory
 from ..identity import weights_digest
 from ..onnx.graph import OnnxGraph
 from ..options import Profile
@@ -32,8 +32,12 @@ from .profiles import explain_misfit, shapes_of
 from .refit import Refit, refuse_patches
 from .verify import Disagreement, verify
 
+VARIANTS = ("unet_", "controlnet")  # submodels that only a request builds
+
 
 class TensorRTBackend(Backend):
+    _followed: list[Any] | None = None  # the profiles of the plan last loaded, which variants take too
+
     @cached_property
     def library(self) -> libraries.Library:
         return libraries.find(self.name, self.device)
@@ -59,6 +63,8 @@ class TensorRTBackend(Backend):
         if self.library.rtx and not weights.patches and not self.cache.path(key).exists():
             key = self._shipped(graph, digest) or key
         profiles, inputs = _profiles(key), graph.network.inputs
+        if not graph.name.startswith(VARIANTS):
+            self._followed = key.facts["profiles"]
         facts = {"plan": key.stem, "gpu": self.gpu}
 
         data = self.cache.fetch(key, partial(self._build, graph, key))
@@ -113,9 +119,10 @@ class TensorRTBackend(Backend):
         options = self.options
         if options.tactic_sources:
             tactic_mask(self.library, options.tactic_sources)  # to fail before the export
+        followed = self._followed if graph.name.startswith(VARIANTS) else None
         asked = {
             "opset": options.opset,
-            "profiles": [asdict(profile) for profile in options.profiles] or None,
+            "profiles": [asdict(profile) for profile in options.profiles] or followed,
             "optimization_level": options.optimization_level,
             "tactic_sources": None if options.tactic_sources is None else sorted(options.tactic_sources),
         }
@@ -141,7 +148,7 @@ class TensorRTBackend(Backend):
         return next(self.cache.find("portable", self._facts(graph) | {"weights": digest}), None)
 
     def _build(self, graph: OnnxGraph, key: Key) -> memoryview:
-        model, names = graph.model(), graph.offsets()
+        model, names = graph.model, graph.offsets
         # A damaged entry is built again as it was, whoever asks for it.
         tuning = {name: key.facts[name] for name in ("optimization_level", "tactic_sources")}
         with stage(f"Building {graph.name} with {self.library.version}", self.progress) as bars:
@@ -151,7 +158,7 @@ class TensorRTBackend(Backend):
                 builder.strip_weights(config)
             plan = builder.build(config, self.device, self.cache, bars)
         del builder, config
-        gc.collect()
+        release_host_memory()
         return plan
 
 

@@ -35,7 +35,7 @@ class PlanBuilder:
             )
         if not parsed:
             errors = " ".join(str(parser.get_error(index)) for index in range(min(parser.num_errors, 1)))
-            raise library.failure("parse the ONNX model", errors)
+            raise library.failure("parse the ONNX model", cause=errors)
 
     def strip_weights(self, config: Any) -> None:
         """Leave our weights, and only those, out of the plan, to be refitted when it is loaded."""

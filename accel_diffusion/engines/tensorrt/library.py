@@ -47,9 +47,9 @@ class Library:
 
         self.logger = Logger()
 
-    def failure(self, action: str, remedy: str = "") -> BackendError:
+    def failure(self, action: str, remedy: str = "", cause: str = "") -> BackendError:
         """TensorRT returns None or False, and gives the cause to its logger."""
-        causes = " ".join(self._errors) or "It gave no reason."
+        causes = cause or " ".join(self._errors) or "It gave no reason."
         self._errors.clear()
         return BackendError(f"TensorRT could not {action}. {causes} {remedy}".strip())
 

@@ -53,7 +53,7 @@ def explain_misfit(
     if base == "batch":
         cause += " (rows: prompts and negative prompts each count)"
 
-    wanted = {name: [asked[name] * LATENT] for name in ("height", "width") if name in asked}
+    wanted = {name: [size * LATENT] for name, size in asked.items() if name in ("height", "width")}
     wanted["tokens"] = [-(-asked.get("tokens", CHUNK) // CHUNK) * CHUNK] * ("tokens" in asked)
     if "batch" in dict(misfits):
         chunks = max(p.tokens.high for p in profiles) // CHUNK if len(asked) == 1 else 1

@@ -1,5 +1,6 @@
 """The stand-in's enumerations, callbacks and state."""
 
+import inspect
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -71,23 +72,33 @@ class _Callback:
 def checked(callback, kind):
     require(isinstance(callback, kind), f"a callback must subclass {kind.__name__}")
     require(getattr(callback, "_initialised", False), "a subclass must call the base __init__")
+    for name in (name for name, member in vars(kind).items() if inspect.isfunction(member)):
+        require(name in vars(type(callback)), f"a subclass must define {name}")
     return callback
 
 
 class ILogger(_Callback):
     Severity = _enum("Severity", "INTERNAL_ERROR ERROR WARNING")
 
+    def log(self, severity, msg): ...
+
 
 class IProgressMonitor(_Callback):
-    pass
+    def phase_start(self, phase_name, parent_phase, num_steps): ...
+
+    def step_complete(self, phase_name, step): ...
+
+    def phase_finish(self, phase_name): ...
 
 
 class IOutputAllocator(_Callback):
-    pass
+    def reallocate_output_async(self, tensor_name, memory, size, alignment, stream): ...
+
+    def notify_shape(self, tensor_name, shape): ...
 
 
 class IProfiler(_Callback):
-    pass
+    def report_layer_time(self, layer_name, ms): ...
 
 
 def fail(logger, message, result=False):

@@ -89,6 +89,7 @@ OPERATORS = {
     ),
     "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Sub": torch.sub,
+    "Tanh": torch.tanh,
     "Tile": torch.tile,
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": _unsqueeze,

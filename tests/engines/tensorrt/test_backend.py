@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+from rich.progress import Progress
 
 from accel_diffusion.cli import main
 from accel_diffusion.engines.backends import why_not
@@ -77,6 +78,27 @@ def test_a_request_outside_the_profiles_names_the_command_that_serves_it(fake, m
     assert max(error_of(widened, submodel, **sizes), error_of(widened, submodel)) < 1e-4
 
 
+def test_variants_follow_the_profiles_that_were_built(fake):
+    """The build command makes no ControlNet, so widening the other plans has to widen it too."""
+    base, variant = toy(), toy(name="controlnet_0", groups=2)
+    for profile, widest in (SQUARE, 8), (WIDE, 32):
+        fake.builder(base, **with_profiles(profile)).build(base)
+        (builder := fake.builder()).load(base)
+        assert builder.load(variant).plan.profiles[0]["latents"][2][3] == widest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workflow", ["everything", "sd_15", "refined"])
+def test_the_workflows_match_the_torch_backend(fake, workflow):
+    from tests.pipelines import test_backends as theirs
+
+    options = {"backend": "tensorrt", "dtype": torch.float32} | with_profiles(
+        Profile(1, (8, 64), (8, 64), 77)
+    )
+    ours, expected = (theirs.draw(getattr(theirs, workflow), **given) for given in (options, {}))
+    assert abs(ours - expected).max() <= 1
+
+
 def test_the_vae_runs_a_picture_at_a_time(fake):
     engine, feeds = (
         fake.load(decoder := tiny()["vae_decoder"]),
@@ -125,6 +147,18 @@ def test_ctrl_c_cancels_the_build_and_leaves_nothing(fake):
         signal.signal(signal.SIGINT, previous)
     assert answers == [False] and "plan" not in fake.stages()
     assert error_of(builder.load(toy()), toy()) < 1e-4
+
+
+def test_the_builders_phases_show_as_nested_bars(fake, monkeypatch):
+    shown, add_task = [], Progress.add_task
+    monkeypatch.setattr(
+        Progress, "add_task", lambda *args, **more: shown.append(args[0]) or add_task(*args, **more)
+    )
+    builder, seen = fake.builder(toy()), []
+    fake.state.on_step = lambda _: seen.append([(t.description, t.completed) for t in shown[-1].tasks[1:]])
+    builder.build(toy())
+    assert seen == [[("  Building engine", 0), ("    Timing", step)] for step in range(3)]
+    assert len(shown[-1].tasks) == 1
 
 
 def test_a_plan_is_checked_once_for_each_checkpoint(fake):

@@ -63,7 +63,7 @@ def test_rtx_takes_several_profiles_and_every_setting():
 def test_rtx_can_refit_every_weight_by_our_name(name):
     builder, submodel = rtx_builder(), demo()[name]
     graph = OnnxGraph(submodel, builder.weights(submodel), backend := builder.backend_of(submodel))
-    parsed = PlanBuilder(backend.library, graph.model(), {key: graph.weight(key) for key in graph.offsets()})
+    parsed = PlanBuilder(backend.library, graph.model, {key: graph.weight(key) for key in graph.offsets})
     parsed.strip_weights(parsed.builder.create_builder_config())
     assert all(parsed.network.are_weights_marked_refittable(key) for key in graph.network.recipes)
     assert not parsed.network.mark_weights_refittable("absent.weight")
@@ -132,7 +132,10 @@ def test_the_standin_offers_only_what_the_bindings_do(rtx):
             for name, member in members.items():
                 if name.startswith("_") and not (name == "__init__" and path in made_by_us):
                     continue
-                if hasattr(theirs, name):
+                if path == "IOutputAllocator":  # whose methods exist only in its documentation
+                    if f"def {name}{inspect.signature(member)}:" not in theirs.__doc__:
+                        wrong.append(f"{path}.{name} is not documented so")
+                elif hasattr(theirs, name):
                     compare(f"{path}.{name}", member, getattr(theirs, name))
                 else:
                     wrong.append(f"{path}.{name} does not exist")
