@@ -1,6 +1,7 @@
 """A batch job's drawing on Ray Data. Images come back to the driver, so no shared folder is needed."""
 
 import itertools
+import logging
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from .cluster import joining
 from .job import Outcome, draw_tasks, start_worker
 from .model import ModelOptions
 from .plan import Task
+from .worker import StoppedError
 
 CHUNK = 8  # images that a replica takes at a time, and that its loss can waste
 UPLOAD = 4096  # rows put in the object store at a time
@@ -25,10 +27,14 @@ class Replica:
     def __call__(self, rows: Any) -> Any:
         import pyarrow as pa
 
-        if self.failure:
-            outcomes = [Outcome("", b"", self.failure)]
-        else:
-            outcomes = list(draw_tasks(self.worker, (Task(**row) for row in rows.to_pylist())))
+        outcomes: list[Outcome] = []
+        try:
+            if not self.failure:
+                outcomes += draw_tasks(self.worker, (Task(**row) for row in rows.to_pylist()))
+        except StoppedError as error:
+            self.failure = str(error)
+        if self.failure:  # an outcome without a file stops the job
+            outcomes.append(Outcome("", b"", self.failure))
         return pa.Table.from_pylist([outcome._asdict() for outcome in outcomes])
 
 
@@ -39,14 +45,16 @@ def draw_on_ray(
         import pyarrow as pa
         import ray.data
 
+        logging.getLogger("ray.data").setLevel(logging.ERROR)  # the job shows its own progress
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        tables, total = [], 0
+        tables: list[Any] = []
+        total = 0
         while rows := [task._asdict() for task in itertools.islice(tasks, UPLOAD)]:
             tables.append(ray.put(pa.Table.from_pylist(rows)))
             total += len(rows)
         chunk = max(1, min(max(CHUNK, max_batch), total // (2 * share.count)))
-        images = (
+        images: Any = (
             ray.data.from_arrow_refs(tables)
             .repartition(target_num_rows_per_block=chunk)
             .map_batches(

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from ..errors import BackendError
+from ..errors import BackendError, InputError
 from .api import create_app
-from .cluster import Replicas, joining
-from .server import address, wait_for_signal
+from .cluster import LOCAL, Replicas, confine_replica, joining
+from .server import address, bind, wait_for_signal
 from .service import ServerOptions, Service
 
 NAME = "accel-diffusion"
@@ -18,6 +19,10 @@ DRAIN_SECONDS = 600
 
 class Replica:
     async def __init__(self, options: ServerOptions) -> None:  # type: ignore[misc]
+        confine_replica()
+        logger = logging.getLogger("accel_diffusion")  # Ray forwards a replica's stderr to the command's
+        logger.setLevel(logging.INFO)
+        logger.addHandler(logging.StreamHandler())
         self.service = Service(options)
         await asyncio.to_thread(lambda: self.service.start(options.model.load(progress=False)))
 
@@ -31,9 +36,11 @@ class Replica:
 
 
 @contextmanager
-def deployed(options: ServerOptions, replicas: Replicas) -> Iterator[str]:
+def deployed(options: ServerOptions, replicas: Replicas, shared: bool) -> Iterator[str]:
     """Yield the URL once every replica is warm. Leaving finishes the requests that were accepted."""
     from ray import serve
+    from ray.serve.context import _get_global_client
+    from ray.serve.exceptions import RayServeException
 
     deployment = serve.deployment(
         serve.ingress()(Replica),
@@ -44,17 +51,43 @@ def deployed(options: ServerOptions, replicas: Replicas) -> Iterator[str]:
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
     )
     quiet = {"enable_access_log": False, "log_level": logging.WARNING}  # that log holds query strings
-    serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running:
+        check_proxy(running.http_config, options)
     try:
         try:
+            serve.start(http_options={"host": options.host, "port": options.port}, logging_config=quiet)
             serve.run(deployment.bind(options), name=NAME, logging_config=quiet)
-        except RuntimeError as error:
-            raise BackendError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from None
+        except (RuntimeError, OSError, ValueError, RayServeException) as error:
+            app = serve.status().applications.get(NAME)
+            reports = [part.message for part in app.deployments.values()] if app else []
+            cause = "\n".join([str(error), *reports]).strip().splitlines()[-1]  # of a traceback
+            raise BackendError(f"The replicas did not start: {cause}") from None
         yield address(options.host, options.port)
     finally:
-        serve.delete(NAME)
+        if _get_global_client(raise_if_no_controller_running=False):
+            serve.delete(NAME)
+            if shared and not running and not serve.status().applications:
+                serve.shutdown()
+
+
+def check_proxy(http: Any, options: ServerOptions) -> None:
+    """Ray would keep its running proxy's address, which may be open to the world, and only log ours."""
+    if (http.host, http.port) != (options.host, options.port):
+        raise InputError(
+            f"Ray Serve already listens on {http.host}:{http.port} in this cluster. "
+            f"Pass --host {http.host} --port {http.port}, or stop it with `serve shutdown`."
+        )
 
 
 def serve_on_ray(options: ServerOptions, cluster: str, replicas: int | None) -> None:
-    with joining(cluster, replicas, options.model.device) as share, deployed(options, share) as url:
+    if cluster == LOCAL:  # a port that is taken fails now, and port 0 becomes a number
+        with bind(options.host, options.port) as listener:
+            options = replace(options, port=listener.getsockname()[1])
+    elif not options.port:
+        raise InputError("A port cannot be picked on another cluster's machines. Give --port a number.")
+    with (
+        joining(cluster, replicas, options.model.device) as share,
+        deployed(options, share, cluster != LOCAL) as url,
+    ):
         wait_for_signal(f"Ready on {url}/v1, with {share.count} replicas")
