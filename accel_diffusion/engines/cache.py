@@ -109,10 +109,15 @@ class EngineCache:
 
     def fetch_file(self, key: Key, make: Callable[[], Content]) -> Path:
         """Like `fetch`, for callers that need the file itself."""
-        if not self._fetch(key, make)[1]:
-            raise BackendError(
-                f"{self.path(key)} could not be written. Free some space, or name another engine folder."
-            )
+        refusal = f"{self.path(key)} could not be written. Free some space, or name another engine folder."
+
+        def make_if_writable() -> Content:
+            if not os.access(self.folder, os.W_OK):
+                raise BackendError(refusal)
+            return make()
+
+        if not self._fetch(key, make_if_writable)[1]:
+            raise BackendError(refusal)
         return self.path(key)
 
     def update(self, key: Key, change: Callable[[bytes | None], bytes]) -> None:

@@ -91,6 +91,10 @@ class Engine(ABC):
     def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         if self.closed:
             raise BackendError(f"The {self.name} engine is closed. Load it again.")
+        if not isinstance(feeds, Mapping):
+            raise InputError(
+                f"Each feed must map the inputs' names to tensors, not be a {type(feeds).__name__}."
+            )
         if feeds.keys() != self.inputs.keys():
             raise InputError(f"The {self.name} engine takes {list(self.inputs)}, not {list(feeds)}.")
         sizes: dict[Dim, int] = {}

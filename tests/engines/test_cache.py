@@ -151,6 +151,11 @@ def test_a_read_only_folder_serves_but_never_a_damaged_file(cache, monkeypatch):
             cache.fetch_file(numbered(1), lambda: b"plan")
 
 
+def test_a_file_that_could_not_be_kept_is_not_made():
+    with pytest.raises(BackendError, match="name another engine folder"):
+        EngineCache(Path(__file__) / "engines").fetch_file(KEY, never)
+
+
 def test_the_least_recently_used_go_but_never_the_one_just_made(tmp_path):
     cache = EngineCache(tmp_path, limit_gib=3.5 / 1024)
     for number in (0, 1, 2, 0, 3):

@@ -107,6 +107,8 @@ def test_map_equals_serial_results(rig):
         engine.map(feeds, streams=0)
     with pytest.raises(InputError, match="takes"):
         engine.map([*feeds, {}])
+    with pytest.raises(InputError, match="Each feed must map"):
+        engine.map(feeds[0])
 
 
 def test_runs_on_a_stream(rig):

@@ -94,11 +94,12 @@ def workflows():
     return graphs | {"control": unet_variant(checkpoint, True), "ip": unet_variant(checkpoint, False, 2)}
 
 
-QUICK = "tiny-vae_decoder controlnet-hint controlnet-shallow guided-features-in sd1-unet"
-SLOW = (
-    "tiny-vae_encoder controlnet-conditioning controlnet-full guided-features-out control ip inpainting-unet "
-    "refiner-conditioning refiner-unet sd1-text_encoder sd1-conditioning sd2-unet"
+QUICK = (
+    "tiny-vae_decoder tiny-vae_encoder controlnet-hint controlnet-conditioning controlnet-full "
+    "controlnet-shallow guided-features-in guided-features-out refiner-conditioning sd1-text_encoder "
+    "sd1-conditioning sd1-unet"
 )
+SLOW = "control ip inpainting-unet refiner-unet sd2-unet"  # UNets made of the same parts as those
 
 
 @pytest.mark.parametrize(
