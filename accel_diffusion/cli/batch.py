@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -77,7 +78,7 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
             bar.start()
         elif monotonic() - logged > LOG_SECONDS and (seconds := bar.tasks[0].time_remaining):
             logged = monotonic()
-            say(f"{finished} of {total}, about {seconds / 60:.1f} minutes left")
+            say(f"{finished} of {total}, about {timedelta(seconds=seconds)} left")
 
     try:
         yield show

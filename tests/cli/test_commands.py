@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from accel_diffusion.cli import batch
 from accel_diffusion.serving import ray_job
 from benchmarks.random_models import TINY, random_pipeline
 from benchmarks.workflow_models import (
@@ -103,6 +105,14 @@ def test_batch_reports_bad_rows_and_fails_at_the_end(run, tiny):
     assert status == 1 and out.startswith("1 made, 0 kept, 1 failed") and "Line 2: steps" in err
     Path("rows.txt").write_text("a cat\n")
     assert run(*command)[:2] == (0, f"0 made, 1 kept, 0 failed. See {Path('out/manifest.jsonl')}\n")
+
+
+def test_batch_logs_its_progress_with_an_estimate(run, tiny, monkeypatch):
+    monkeypatch.setattr(batch, "LOG_SECONDS", 0)
+    Path("rows.txt").write_text("a cat\n" * 4)
+    assert re.search(
+        r"3 of 4, about 0:\d\d:\d\d left", run("batch", "rows.txt", "-o", "out", *flags(tiny)).err
+    )
 
 
 @pytest.mark.parametrize(

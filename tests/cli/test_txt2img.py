@@ -196,7 +196,6 @@ def test_the_demo_model_draws_what_is_named(run, count):
     rows = [json.loads(line) for line in Path("out/manifest.jsonl").read_text().splitlines()]
     images = [Image.open(Path("out", row["file"])) for row in rows]
     right = sum(judge_image(image) == scene for image, scene in zip(images, scenes, strict=True))
-    print(f"{right} of {len(scenes)} are right")
     assert right >= 0.9 * len(scenes) and min(images[0].size) >= 128
 
     assert (

@@ -44,6 +44,19 @@ def test_only_compatible_orders_share_a_batch_and_each_keeps_its_seed(renderer, 
     )
 
 
+def test_the_next_image_is_drawn_while_one_is_encoded(renderer):
+    drawn = []
+
+    def encode(image, text):
+        wait_until(lambda: len(drawn) == 2, 30)
+        return b"done"
+
+    with Worker(renderer) as worker:
+        worker.on_batch = lambda size, seconds: drawn.append(size)
+        orders = worker.submit(QUICK.series(2), encode)
+    assert [order.result() for order in orders] == [b"done", b"done"]
+
+
 def test_a_bad_order_does_not_fail_its_batch(renderer, monkeypatch):
     render, held = renderer.render, []
 
