@@ -57,14 +57,9 @@ def product(op, shape, outputs, fp8):
     if fp8:
         x = Scaled(x.to(packing.FP8), torch.ones(len(x), device=DEVICE), x.dtype)
         layers = [Affine(packing.to_fp8(w), b, packing.fp8_scale(w)) for w, b, *_ in layers]
-    for pixels, wide, narrow in tiles.HOPPER_TILES if OPS.gpu.runs_gluon else []:
-        if wide <= outputs and wide + narrow < outputs + 32:
-            tile = tiles.hopper_tile(pixels, wide, narrow, side, fp8, gated)
-            options[f"{2 * pixels}x{wide + narrow}"] = tile
-            if tile.stages < 3:
-                options[f"{2 * pixels}x{wide + narrow}"] = tiles.hopper_tile(
-                    pixels, wide, narrow, side, fp8, gated, 64
-                )
+    for tile, _ in tiles.candidates(OPS.gpu, side, fp8, gated):
+        if tile.wide + tile.narrow < outputs + 32:
+            options[f"{tile.patches * tile.rows * tile.columns}x{tile.wide + tile.narrow}"] = tile
     if gated:
         options["portable"] = Tile(1, 128, 1, 256, 0, 3)
     run = getattr(OPS, "linear" if op == "qkv" else op)

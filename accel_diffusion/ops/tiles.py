@@ -13,26 +13,17 @@ from .kernels.tiling import Tile
 HOPPER = 90
 SHARED_BYTES = 225 << 10  # Hopper's, less room for barriers and biases
 # (pixels in each of two patches, wide, narrow): the share of the best tile's speed that it reaches
-HOPPER_TILES = {
-    (64, 256, 0): 1.0,
-    (128, 128, 0): 0.97,
-    (64, 128, 32): 0.92,
-    (64, 128, 0): 0.85,
-    (64, 256, 64): 0.0,
-    (128, 128, 32): 0.0,
-}
+HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64, 128, 0): 0.85}
+CONVOLUTION_TILES = {(64, 256, 64): 1.0}  # its staged output leaves too little room for short products
 WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library is faster
 
 
-def hopper_tile(
-    pixels: int, wide: int, narrow: int, side: int, fp8: bool, gated: bool, depth: int = 128
-) -> Tile:
+def hopper_tile(pixels: int, wide: int, narrow: int, side: int, fp8: bool, gated: bool) -> Tile:
     """With as many stages as fit beside the staged output."""
     out_bytes = (0.5 if fp8 else 1) if gated else 2
-    room = SHARED_BYTES - int(2 * pixels * (wide + narrow) * out_bytes)
-    stages = min(8, room // ((2 * pixels + wide + narrow) * depth))
-    rows = 1 if side == 1 else 8
-    return Tile(rows, pixels // rows, 2, wide, narrow, stages, depth)
+    room = (SHARED_BYTES - int(2 * pixels * (wide + narrow) * out_bytes)) // (2 * pixels + wide + narrow)
+    depth, rows = 128 if room >= 3 * 128 else 64, 1 if side == 1 else 8
+    return Tile(rows, pixels // rows, 2, wide, narrow, min(8, room // depth), depth)
 
 
 def portable_tile(side: int) -> Tile:
@@ -43,7 +34,7 @@ def portable_tile(side: int) -> Tile:
 
 def candidates(gpu: Gpu, side: int, fp8: bool, gated: bool) -> Iterator[tuple[Tile, float]]:
     if gpu.runs_gluon:
-        for shape, speed in HOPPER_TILES.items():
+        for shape, speed in (HOPPER_TILES | (CONVOLUTION_TILES if side > 1 else {})).items():
             yield hopper_tile(*shape, side, fp8, gated), speed
     elif gpu.capability == HOPPER and gated:
         yield Tile(1, 128, 1, 256, 0, 3), 1.0

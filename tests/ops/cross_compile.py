@@ -53,6 +53,9 @@ def launch_everything(ops, dtype):
     h = ops.group_norm(image, layer(320), 32, 1e-5, True, empty(2, 320), fp8)
     ops.conv(h, layer(320, 320, 3, 3, dtype=dtype), image)
     if fp8:
+        for keys in (77, 1024):
+            pair = [empty(2, keys, 1280)] * 2
+            ops.linear(ops.attention(tokens, *pair, 20, reach=empty(2, 1280)), layer(1280, 1280, dtype=dtype))
         return
     ops.geglu(empty(1, 1, 1280), layer(10240, 1280))
     ops.downsample(image, layer(320, 320, 3, 3), True)
@@ -76,4 +79,5 @@ def compile_for(capability):
 if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         for binary in compile_for(capability):
-            print(capability, binary.name, binary.metadata.shared)
+            unretired = binary.asm["ptx"].count("mbarrier.init") - binary.asm["ptx"].count("mbarrier.inval")
+            print(capability, binary.name, binary.metadata.shared, unretired)

@@ -19,10 +19,13 @@ def test_every_kernel_compiles_and_fits_on_every_architecture():
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    rows = [(int(arch), name, int(shared)) for arch, name, shared in map(str.split, done.stdout.splitlines())]
-    assert {arch for arch, _, _ in rows} == SHARED_KIB.keys()
+    rows = [
+        (int(arch), name, *map(int, rest)) for arch, name, *rest in map(str.split, done.stdout.splitlines())
+    ]
+    assert {row[0] for row in rows} == SHARED_KIB.keys()
     assert [row for row in rows if row[2] > SHARED_KIB[row[0]] << 10] == []
+    assert [row for row in rows if row[3]] == [], "a barrier that is left valid corrupts later kernels"
 
     sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     launched = sources.count("    await_inputs(OVERLAP)")  # once in each kernel
-    assert len({name for _, name, _ in rows}) >= launched - 1  # the Gluon kernel needs its own Triton release
+    assert len({row[1] for row in rows}) >= launched - 1  # the Gluon kernel needs its own Triton release

@@ -26,7 +26,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["library", "portable", *tiles.HOPPER_TILES], ids=str)
+@pytest.fixture(params=["library", "portable", *tiles.HOPPER_TILES, *tiles.CONVOLUTION_TILES], ids=str)
 def tile(request, monkeypatch):
     """Force each way of computing a product in turn. FP8 has no library, and takes the usual choice."""
 
@@ -37,7 +37,7 @@ def tile(request, monkeypatch):
             return tiles.portable_tile(side)
         return tiles.hopper_tile(*request.param, side, fp8, gated)
 
-    if request.param in tiles.HOPPER_TILES and not FUSED.gpu.runs_gluon:
+    if isinstance(request.param, tuple) and not FUSED.gpu.runs_gluon:
         pytest.skip("Gluon needs a Hopper GPU")
     monkeypatch.setattr(fused, "choose_tile", choose)
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..support import interpreted
@@ -63,7 +63,6 @@ def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Every kernel's first act. It may have started early, while the one before it was still running."""
+    """Every kernel's first act. It may have started before the results of the one before it were visible."""
     if OVERLAP:
         gdc_wait()
-        gdc_launch_dependents()

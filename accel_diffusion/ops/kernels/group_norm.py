@@ -18,28 +18,24 @@ CHANNELS, PIXELS = tl.constexpr(64), tl.constexpr(64)  # one block
 
 
 @triton.jit(do_not_specialize=["pixels", "run"])
-def _sum(X, Sums, pixels, channels, run, FP8: tl.constexpr, OVERLAP: tl.constexpr):
-    """Sums[batch, runs, 3, channels]: the sum, the sum of squares and the largest deviation."""
+def _sum(X, Sums, pixels, channels, run, OVERLAP: tl.constexpr):
+    """Sums[batch, runs, 2, channels]: the sum and the sum of squares."""
     part, b = tl.program_id(1), tl.program_id(2).to(tl.int64)
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     X += b * pixels * channels + channel[None, :]
     await_inputs(OVERLAP)
     pivot = tl.load(X, (channel < channels)[None, :], 0.0).to(tl.float32)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    squares, largest = total, total
+    squares = total
     for start in range(part * run, tl.minimum((part + 1) * run, pixels), PIXELS):
         pixel = (start + tl.arange(0, PIXELS))[:, None].to(tl.int64)
         inside = (pixel < pixels) & (channel < channels)[None, :]
         x = tl.where(inside, tl.load(X + pixel * channels, inside).to(tl.float32) - pivot, 0.0)
         total += x
         squares += x * x
-        if FP8:
-            largest = tl.maximum(largest, tl.abs(x))
-    Sums += (b * tl.num_programs(1) + part) * 3 * channels + channel
+    Sums += (b * tl.num_programs(1) + part) * 2 * channels + channel
     tl.store(Sums, tl.sum(total, 0), channel < channels)
     tl.store(Sums + channels, tl.sum(squares, 0), channel < channels)
-    if FP8:
-        tl.store(Sums + 2 * channels, tl.max(largest, 0), channel < channels)
 
 
 @triton.jit(do_not_specialize=["pixels", "channels", "runs", "shift_stride"])
@@ -62,13 +58,12 @@ def _combine(
     for start in range(0, runs, 2048 // GROUP):
         part = start + tl.arange(0, 2048 // GROUP)[:, None]
         place, present = (
-            Sums + (b * runs + part) * 3 * channels + channel[None, :],
+            Sums + (b * runs + part) * 2 * channels + channel[None, :],
             inside[None, :] & (part < runs),
         )
         total += tl.load(place, present, 0.0)
-        squares += tl.load(place + channels, present, 0.0)
-        if Reach is not None:
-            largest = tl.maximum(largest, tl.load(place + 2 * channels, present, 0.0))
+        square = tl.load(place + channels, present, 0.0)
+        squares, largest = squares + square, tl.maximum(largest, square)
 
     offset = tl.sum(total, 0) / pixels
     mean = tl.sum(origin + offset) / size
@@ -78,8 +73,8 @@ def _combine(
     at_pivot = (origin - mean) * slope + bias
     tl.store(Lines + 2 * b * channels + channel, slope, inside)
     tl.store(Lines + (2 * b + 1) * channels + channel, at_pivot - pivot * slope, inside)
-    if Reach is not None:
-        reach = tl.max(tl.abs(at_pivot) + tl.abs(slope) * tl.max(largest, 0))
+    if Reach is not None:  # no deviation is larger than the root of its run's sum of squares
+        reach = tl.max(tl.abs(at_pivot) + tl.abs(slope) * tl.sqrt(tl.max(largest, 0)))
         tl.store(Reach + b * tl.num_programs(0) + group, reach)
 
 
@@ -119,11 +114,11 @@ def group_norm(
     def floats(*shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.float32)
 
-    sums, lines = floats(batch, runs, 3, channels), floats(batch, 2, channels)
+    sums, lines = floats(batch, runs, 2, channels), floats(batch, 2, channels)
     reach, scale = (floats(batch, groups), floats(batch)) if fp8 else (None, None)
     y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
     shift_stride = 0 if shift is None or len(shift) == 1 else shift.stride(0)
-    gpu.launch(_sum, (across, runs, batch), x, sums, pixels, channels, run, FP8=fp8, num_warps=8)
+    gpu.launch(_sum, (across, runs, batch), x, sums, pixels, channels, run, num_warps=8)
     gpu.launch(
         _combine,
         (groups, batch),

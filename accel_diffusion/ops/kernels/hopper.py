@@ -34,6 +34,14 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr):
 
 
 @gluon.jit
+def retire(ring):
+    """A barrier left valid can later overwrite another kernel's data, when processes share the GPU."""
+    count: gl.constexpr = ring.shape[0]
+    for i in gl.static_range(count):
+        mbarrier.invalidate(ring.index(i))
+
+
+@gluon.jit
 def advance(stage, phase, stages: gl.constexpr):
     return gl.where(stage == stages - 1, 0, stage + 1), phase ^ (stage == stages - 1).to(gl.int32)
 

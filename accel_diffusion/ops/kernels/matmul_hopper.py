@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .gpu import await_inputs
-from .hopper import accumulator, advance, barriers, buffers, release
+from .hopper import accumulator, advance, barriers, buffers, release, retire
 from .tiling import apply_gates, load_scales, locate, split_tile
 
 PATCHES = gl.constexpr(2)
@@ -196,3 +196,6 @@ def matmul_hopper(
         [4, 1],
         [232, 40],
     )
+    retire(ring[2])
+    retire(ring[3])
+    retire(work[4])
