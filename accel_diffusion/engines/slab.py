@@ -1,12 +1,45 @@
 """One block of GPU scratch memory for engines that run one after another."""
 
+import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from weakref import WeakMethod
+from weakref import WeakMethod, WeakSet
 
 import torch
 
+from ..errors import BackendError
+
 GRANULE = 2 << 20
+MAX_SLABS = 64  # on one GPU: two of PyTorch's sets of streams
+
+_slabs: WeakSet["Slab"] = WeakSet()
+_lock = threading.Lock()
+_orphans: list[object] = []  # the pools of collected slabs
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Nothing is collected inside. Freeing a pool while another is being filled aborts the process."""
+    with _lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            _orphans.clear()
+            if collecting:
+                gc.enable()
+
+
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands the same streams out in turn. cuBLAS keeps a workspace for each, which graphs hold."""
+    taken = {slab.stream for slab in list(_slabs)}
+    for attempt in range(MAX_SLABS):
+        stream = torch.cuda.Stream(device, priority=-1 - 2 * attempt // MAX_SLABS)
+        if stream not in taken:
+            return stream
+    raise BackendError(f"{device} already has {MAX_SLABS} slabs. Close some pipelines, or share one.")
 
 
 class Slab:
@@ -19,11 +52,21 @@ class Slab:
     def __init__(self, device: torch.device | str = "cuda") -> None:
         device = torch.device(device)
         self.device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-        self.stream = torch.cuda.Stream(self.device)  # the pool reuses a block only on its own stream
         self.address = self.reserved = 0
         self._anchor: torch.cuda.CUDAGraph | None = None
         self._pool: torch.cuda.MemPool | None = None
         self._tenants: list[WeakMethod[Callable[[], None]]] = []
+        self.stream = _own_stream(self.device)  # the pool reuses a block only on its own stream
+        _slabs.add(self)
+
+    def __del__(self) -> None:
+        if getattr(self, "_pool", None) is None:
+            return
+        _orphans.append((self._pool, self._anchor))
+        self._anchor = self._pool = None
+        if not torch.cuda.is_current_stream_capturing() and _lock.acquire(blocking=False):
+            _orphans.clear()
+            _lock.release()
 
     @property
     def pool(self) -> torch.cuda.MemPool:
@@ -46,18 +89,19 @@ class Slab:
             return
         self.release()
         nbytes = -(-nbytes // GRANULE) * GRANULE
-        with self.allocating():
-            self.address = torch.empty(nbytes, dtype=torch.uint8, device=self.device).data_ptr()
+        with self._from_pool():
+            self.address = self._take(nbytes).data_ptr()
         self.reserved = nbytes
 
     def release(self) -> None:
         """Give the memory back. Engines capture their graphs again when they next run."""
-        torch.cuda.synchronize(self.device)
-        self._tenants = [tenant for tenant in self._tenants if tenant()]
-        for tenant in self._tenants:
-            if forget := tenant():
-                forget()
-        self._anchor, self._pool, self.address, self.reserved = None, None, 0, 0
+        with _undisturbed():
+            torch.cuda.synchronize(self.device)
+            self._tenants = [tenant for tenant in self._tenants if tenant()]
+            for tenant in self._tenants:
+                if forget := tenant():
+                    forget()
+            self._anchor, self._pool, self.address, self.reserved = None, None, 0, 0
         torch.cuda.empty_cache()
 
     def capture(self, enqueue: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -68,7 +112,7 @@ class Slab:
 
     def _record(self, enqueue: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with self.streaming():
+        with _undisturbed(), self.streaming():
             self.stream.synchronize()
             graph.capture_begin(self.pool.id, capture_error_mode="thread_local")
             try:
@@ -91,5 +135,17 @@ class Slab:
     @contextmanager
     def allocating(self) -> Iterator[None]:
         """Tensors made inside come from the slab, and must be dropped before another engine runs."""
-        with self.streaming(), torch.cuda.use_mem_pool(self.pool, self.device):
+        with self._from_pool():
+            # cuBLAS keeps its workspace for good, so that must not land in the block and pin it.
+            block, square = self._take(self.reserved), torch.zeros(16, 16, device=self.device).half()
+            torch.addmm(square[0], square, square @ square)
+            del block, square
             yield
+
+    @contextmanager
+    def _from_pool(self) -> Iterator[None]:
+        with _undisturbed(), self.streaming(), torch.cuda.use_mem_pool(self.pool, self.device):
+            yield
+
+    def _take(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)

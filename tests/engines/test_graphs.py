@@ -1,5 +1,7 @@
 """Graph capture and the slab, on a real GPU."""
 
+import gc
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from accel_diffusion.engines.slab import Slab
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
+WORKSPACE = 36 * MIB  # cuBLAS's, which stays with the slab's stream
 
 
 def doubler(slab, scratch_mib=1, capacity=8):
@@ -52,7 +55,7 @@ def test_scratch_is_the_largest_need_and_not_the_sum():
     slab.reserve(300 * MIB)
     engines = [doubler(slab, mib) for mib in (100, 200, 300)]
     assert [graphs({"x": x})["y"].item() for graphs in engines] == [2, 2, 2]
-    assert 300 * MIB <= slab.nbytes <= 304 * MIB
+    assert 300 * MIB <= slab.nbytes <= 304 * MIB + WORKSPACE
 
 
 def test_a_slab_that_grows_gives_its_old_block_back():
@@ -62,9 +65,9 @@ def test_a_slab_that_grows_gives_its_old_block_back():
     for mib in (100, 200, 400):
         slab.reserve(mib * MIB)
         assert graphs({"x": x})["y"].item() == 2
-        assert torch.cuda.memory_reserved() - before <= (mib + 24) * MIB
+        assert torch.cuda.memory_reserved() - before <= (mib + 24) * MIB + WORKSPACE
     slab.release()
-    assert torch.cuda.memory_reserved() - before <= 24 * MIB
+    assert torch.cuda.memory_reserved() - before <= 24 * MIB + WORKSPACE
 
 
 def test_running_out_of_memory_leaves_the_slab_usable():
@@ -77,3 +80,37 @@ def test_running_out_of_memory_leaves_the_slab_usable():
     with pytest.raises(torch.OutOfMemoryError):
         slab.reserve(1 << 40)
     assert graphs({"x": x})["y"].item() == 2
+
+
+@pytest.mark.parametrize("call", [0, 1], ids=["warming up", "capturing"])
+def test_another_slab_may_die_meanwhile(call):
+    x = torch.ones(1, device="cuda")
+    others = [doubler(Slab(), 100)]
+    others[0]({"x": x})
+    before, calls = torch.cuda.memory_reserved(), iter(range(2))
+
+    def launch():
+        if next(calls) == call:
+            others[0].slab = None
+        return {"y": x + 1}
+
+    assert GraphCache(lambda _: launch, Slab())({"x": x})["y"].item() == 2
+    assert gc.isenabled()
+    others.clear()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before - 50 * MIB
+
+
+def test_the_workspace_of_cublas_does_not_pin_a_block():
+    torch.cuda.empty_cache()
+    slab, x, before = Slab(), torch.ones(64, 64, device="cuda").half(), torch.cuda.memory_reserved()
+    graphs = GraphCache(lambda feeds: lambda: {"y": torch.addmm(x[0], feeds["x"], x)}, slab)
+    slab.reserve(400 * MIB)
+    assert graphs({"x": x})["y"].unique().tolist() == [65]
+    slab.release()
+    assert torch.cuda.memory_reserved() - before <= 24 * MIB + WORKSPACE
+
+
+def test_slabs_never_share_a_stream():
+    first = Slab()
+    assert all(Slab().stream != first.stream for _ in range(100))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks import workflow_models as models
+from benchmarks.accuracy import exactly
 from benchmarks.random_models import TINY
 from tests.pipelines.parity import accelerate, mask, picture, run, tiny
 
@@ -54,7 +55,17 @@ def test_on_the_cpu(backend, workflow):
 @pytest.mark.parametrize("workflow", [everything, sd_15, refined])
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_in_cuda_graphs(backend, workflow):
-    assert np.abs(draw(workflow, backend=backend, device="cuda") - draw(workflow)).max() <= 2
+    with exactly():
+        drawn = draw(workflow, backend=backend, device="cuda", dtype=torch.float32)
+    assert np.abs(drawn - draw(workflow)).max() <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workflow", [everything, sd_15, refined])
+def test_in_16_bits_the_kernels_are_as_close_as_pytorch(workflow):
+    """A BF16 decode alone moves some pixels by 4 in 255, whoever computes it."""
+    fused, plain = (draw(workflow, backend=b, device="cuda") - draw(workflow) for b in ("triton", "torch"))
+    assert np.abs(fused).mean() <= 1.2 * np.abs(plain).mean() < 1
 
 
 @pytest.mark.gpu
