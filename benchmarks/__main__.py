@@ -32,7 +32,8 @@ def errors(model):
 
 
 PARTS = {
-    "speed": lambda options: speed.headline(options.model, options.torchao),
+    "speed": lambda options: speed.headline(options.model),
+    "torchao": lambda options: speed.torchao(options.model),
     "startup": lambda options: startup(options.model),
     "error": lambda options: errors(options.model),
     "sizes": lambda options: speed.sizes(options.model),
@@ -45,7 +46,6 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=["speed", "startup", "error"])
     parser.add_argument("--model", help="a Hub id or folder (default: full-size SDXL with random weights)")
-    parser.add_argument("--torchao", action="store_true", help="add torch.compile with torchao's FP8")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"), help="for the JSON and the chart")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

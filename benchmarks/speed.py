@@ -33,17 +33,17 @@ def peer(pipe, **request):
     return run
 
 
-def race(theirs, modes, torchao=False, **request):
+def race(theirs, modes, fp8_peer=False, **request):
     """Every contender takes its turn in every round, so that all meet the same temperatures."""
     checkpoint = Checkpoint.from_pipe(theirs)
-    ours = {precision: accelerated(checkpoint, precision=precision) for precision in PRECISIONS}
-    modes = {name: mode for name, mode in modes.items() if mode[0] in ours}
+    modes = {name: mode for name, mode in modes.items() if mode[0] in PRECISIONS}
+    ours = {
+        precision: accelerated(checkpoint, precision=precision)
+        for precision in {p for p, _ in modes.values()}
+    }
+    compiled = f"{COMPILED}, torchao FP8" if fp8_peer else COMPILED
     runs = {"diffusers eager": peer(theirs, **request)}
-    runs[COMPILED] = peer(peers.compile_pipeline(copy.deepcopy(theirs)), **request)
-    if torchao:
-        runs[f"{COMPILED}, torchao FP8"] = peer(
-            peers.compile_pipeline(copy.deepcopy(theirs), True), **request
-        )
+    runs[compiled] = peer(peers.compile_pipeline(copy.deepcopy(theirs), fp8_peer), **request)
     runs |= {name: partial(draw, ours[p], step_cache=n, **request) for name, (p, n) in modes.items()}
 
     first = {name: seconds(run) for name, run in runs.items()}
@@ -51,7 +51,7 @@ def race(theirs, modes, torchao=False, **request):
     times = {name: [taken[name] for taken in rounds] for name in runs}
     for name, taken in times.items():
         row = {"mode": name, "ms": statistics.median(taken), "spread ms": max(taken) - min(taken)}
-        row["x compile"] = statistics.median(times[COMPILED]) / row["ms"]
+        row["x compile"] = statistics.median(times[compiled]) / row["ms"]
         row["x eager"] = statistics.median(times["diffusers eager"]) / row["ms"]
         if name not in modes:
             yield row | {"first image s": first[name]}
@@ -61,9 +61,14 @@ def race(theirs, modes, torchao=False, **request):
         yield row | {"lossy": modes[name] != (None, 1)} | {f"{stage} ms": ms for stage, ms in stages.items()}
 
 
-def headline(model=None, torchao=False):
+def headline(model=None):
     """1024x1024, 30 steps, batch 1."""
-    return race(diffusers_pipeline(model), MODES, torchao)
+    return race(diffusers_pipeline(model), MODES)
+
+
+def torchao(model=None):
+    """The headline request in FP8, like for like."""
+    return race(diffusers_pipeline(model), {"FP8": MODES["FP8"]}, fp8_peer=True)
 
 
 def sd15():
@@ -89,7 +94,7 @@ def workloads(model=None):
 
 @torch.no_grad()
 def sizes(model=None):
-    """One guided FP16 step beside eager in a CUDA graph, and what a size costs the first time it is asked for."""
+    """One guided FP16 step beside eager in a CUDA graph, and the cost of a size's first image."""
     theirs = diffusers_pipeline(model)
     with accelerated(Checkpoint.from_pipe(theirs)) as pipe:
         draw(pipe, steps=4)

@@ -1,4 +1,4 @@
-"""From loaded weights to the first image, and the whole process's peak GPU memory. Each in a fresh process."""
+"""From loaded weights to the first image, and peak GPU memory. Each case runs in a fresh process."""
 
 import gc
 import json
@@ -32,7 +32,7 @@ def startup(model=None):
 
 
 def peak_gib():
-    """The allocator's peak, plus what the driver says the process holds beside it: context, code and graphs."""
+    """The allocator's peak, plus what else the driver says the process holds: context, code and graphs."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     held = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
     beside = (int(held[str(os.getpid())]) << 20) - torch.cuda.memory_reserved()

@@ -20,14 +20,15 @@ from .timing import CUDA, DEVICE, HALF, kernel_times, median_ms
 
 
 def profile(title, engine, run):
-    print(f"{title}: {median_ms(lambda: [run() for _ in range(10)], runs=3) / 10:.2f} ms", flush=True)
+    def sustained():
+        return f"{median_ms(lambda: [run() for _ in range(10)], runs=3) / 10:.2f} ms"
+
+    print(f"{title}: {sustained()}", flush=True)
     if engine.graphs is None:
         return
     engine.graphs.clear()
     with patch.object(Gpu, "overlaps_launches", False):  # or each kernel's time includes its wait
-        print(
-            f"  without overlapped launches: {median_ms(lambda: [run() for _ in range(10)], runs=3) / 10:.2f} ms"
-        )
+        print(f"  without overlapped launches: {sustained()}")
         for name, launches, milliseconds in kernel_times(run)[:16]:
             print(f"  {milliseconds:6.2f} ms x{launches:<4} {name[:70]}", flush=True)
     engine.graphs.clear()

@@ -11,18 +11,21 @@ from .slab import Slab
 
 Feeds = Mapping[str, Tensor]
 Launch = Callable[[], Feeds]  # enqueues the work on the current stream and returns its outputs
+Rehearse = Callable[[Launch], None] | None
 MAX_GRAPHS = 8  # an engine
 
 
 class Graph:
     """One captured call. Its inputs and outputs live outside the slab, and everything between in it."""
 
-    def __init__(self, bind: Callable[[Feeds], Launch], feeds: Feeds, slab: Slab) -> None:
+    def __init__(self, bind: Callable[[Feeds], Launch], feeds: Feeds, slab: Slab, rehearse: Rehearse) -> None:
         with torch.inference_mode(False):
             self.inputs = {name: _buffer(feed).copy_(feed.detach()) for name, feed in feeds.items()}
         self._loaded: dict[str, tuple[weakref.ref[Tensor], int]] = {}
         self._launch = launch = bind(self.inputs)  # kept, with whatever it owns, as long as the graph
         with slab.allocating():  # compiles kernels and plans, which a capture cannot do
+            if rehearse:
+                rehearse(launch)
             layouts = {name: torch.empty_like(out, device="meta") for name, out in launch().items()}
         with torch.inference_mode(False):
             self.outputs = {name: torch.empty_like(out, device=slab.device) for name, out in layouts.items()}
@@ -56,8 +59,14 @@ class GraphCache:
     `bind` is given the fixed input buffers (images among them are channels-last) and returns what to capture.
     """
 
-    def __init__(self, bind: Callable[[Feeds], Launch], slab: Slab, capacity: int = MAX_GRAPHS) -> None:
-        self.bind, self.slab, self.capacity = bind, slab, capacity
+    def __init__(
+        self,
+        bind: Callable[[Feeds], Launch],
+        slab: Slab,
+        capacity: int = MAX_GRAPHS,
+        rehearse: Rehearse = None,
+    ) -> None:
+        self.bind, self.slab, self.capacity, self.rehearse = bind, slab, capacity, rehearse
         self._graphs: OrderedDict[tuple[torch.Size, ...], Graph] = OrderedDict()
         slab.on_move(self.clear)
 
@@ -69,7 +78,7 @@ class GraphCache:
         if key not in self._graphs:
             if len(self._graphs) >= self.capacity:
                 self._graphs.popitem(last=False)
-            self._graphs[key] = Graph(self.bind, feeds, self.slab)
+            self._graphs[key] = Graph(self.bind, feeds, self.slab, self.rehearse)
         self._graphs.move_to_end(key)
         return self._graphs[key](feeds)
 

@@ -60,12 +60,11 @@ class Trunk:
         # diffusers' `attention_head_dim` is, despite its name, the number of heads.
         heads = config.get("num_attention_heads") or config["attention_head_dim"]
         heads = [heads] * len(downs) if isinstance(heads, int) else list(heads)
+        outermost = downs[:1] + ups[-1:]  # in FP8, their resnets would make most of the error
 
         def stages(block: Scope, count: int) -> list[Stage]:
             indices = range(len(block.each("resnets")))
-            fp8 = all(
-                block is not outer for outer in downs[:1] + ups[-1:]
-            )  # these would make most of the error
+            fp8 = all(block is not outer for outer in outermost)
             return [Stage(block, i, config, count, self.time, self.context, fp8) for i in indices]
 
         self.conv_in = Conv(scope, "conv_in")

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import packing
 from .kernels.attention import attention, short_attention, wide_attention
 from .kernels.elementwise import add_, gate
-from .kernels.gpu import Gpu, Scaled
+from .kernels.gpu import Gpu, Scaled, rehearse
 from .kernels.group_norm import group_norm
 from .kernels.layer_norm import layer_norm
 from .kernels.matmul import matmul
@@ -23,6 +23,7 @@ Activation = Any  # a Tensor; or a Scaled, on its way to an FP8 layer
 
 class FusedOps(Ops):
     fused = True
+    rehearse = staticmethod(rehearse)
 
     def __init__(self, device: torch.device, fp8: bool = False) -> None:
         self.gpu, self.fp8 = Gpu.of(device), fp8

@@ -3,7 +3,7 @@
 Images are [batch, channels, height, width]; tokens are [batch, tokens, channels].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ class Ops:
 
     fused = False  # whether weights are arranged for the kernels
     fp8 = False
+    rehearse: Callable[[Callable[[], object]], None] | None = None  # compiles what some work will need
 
     def linear(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:
         # Flattened, so that the export is a Gemm on the weight as it is stored.

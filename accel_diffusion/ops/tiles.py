@@ -34,8 +34,8 @@ def portable_tile(side: int) -> Tile:
 
 def candidates(gpu: Gpu, side: int, fp8: bool, gated: bool) -> Iterator[tuple[Tile, float]]:
     if gpu.runs_gluon:
-        for shape, speed in (HOPPER_TILES | (CONVOLUTION_TILES if side > 1 else {})).items():
-            yield hopper_tile(*shape, side, fp8, gated), speed
+        for (pixels, wide, narrow), speed in (HOPPER_TILES | (CONVOLUTION_TILES if side > 1 else {})).items():
+            yield hopper_tile(pixels, wide, narrow, side, fp8, gated), speed
     elif gpu.capability == HOPPER and gated:
         yield Tile(1, 128, 1, 256, 0, 3), 1.0
     elif fp8:
@@ -51,7 +51,7 @@ def choose_tile(
         return None
     best, best_speed = None, 0.0 if fp8 else WORTHWHILE
     for tile, speed in candidates(gpu, side, fp8, gated):
-        waves = -(-tile.count(shape, outputs) // gpu.multiprocessors)
+        waves = -(-tile.needed(shape, outputs) // gpu.multiprocessors)
         paid = (
             waves * gpu.multiprocessors * tile.patches * tile.rows * tile.columns * (tile.wide + tile.narrow)
         )

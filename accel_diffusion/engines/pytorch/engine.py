@@ -52,7 +52,7 @@ class TorchEngine(Engine):
             self.tensors, slab = Uploaded(self.tensors, device), None
         self.slab, self._limit = slab, scratch_limit(device)
         self._banded = submodel.network(BandedOps(ops, device)) if isinstance(self.network, Half) else None
-        self.graphs = GraphCache(self._bind, slab) if slab else None
+        self.graphs = GraphCache(self._bind, slab, rehearse=ops.rehearse) if slab else None
 
     def prepare(self, **feeds: Tensor) -> None:
         if self.slab and self._network_for(feeds) is self.network:

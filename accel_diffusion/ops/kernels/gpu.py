@@ -1,5 +1,8 @@
 """What the launchers know about the GPU, and the one place that launches a kernel."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +16,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..support import interpreted
 
 INTERPRETED = tl.constexpr(interpreted())
+COMPILERS = 12  # threads
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 class Scaled(NamedTuple):
@@ -45,7 +50,19 @@ class Gpu:
         return self.capability == 90 and not INTERPRETED and triton.__version__.startswith("3.6.")
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        kernel[grid](*args, OVERLAP=self.overlaps_launches, launch_pdl=self.overlaps_launches, **constants)
+        constants |= {"OVERLAP": self.overlaps_launches, "launch_pdl": self.overlaps_launches}
+        kernel.run(*args, grid=grid, warmup=_rehearsing.get(), **constants)
+
+
+def rehearse(work: Callable[[], object]) -> None:
+    """Compile, all at once, the kernels that `work` launches. None of them runs, so its result is junk."""
+
+    def compile_all() -> None:
+        _rehearsing.set(True)
+        with ThreadPoolExecutor(COMPILERS) as threads, triton.AsyncCompileMode(threads):
+            work()
+
+    copy_context().run(compile_all)
 
 
 def aligned_strides(tensor: Tensor) -> list[int]:

@@ -84,6 +84,6 @@ def matmul(
             (out, [*patch, width // fold]),
         ]
         descriptors += [blocks(t, block) if width and t is not None else None for t, block in operands]
-    grid = (min(tile.count(x.shape, outputs), gpu.multiprocessors),)
+    grid = (min(tile.needed(x.shape, outputs), gpu.multiprocessors),)
     pointers = (x_scale, layer.scale, layer.bias, out_scale)
     gpu.launch(kernel, grid, *descriptors, *pointers, *x.shape, outputs, *corner, SIDE=side, **constants)

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     stages: int
     depth: int = 128  # bytes of each input pixel taken at a time
 
-    def count(self, shape: tuple[int, ...], outputs: int) -> int:
+    def needed(self, shape: tuple[int, ...], outputs: int) -> int:
         patches = shape[0] * -(-shape[1] // self.rows) * -(-shape[2] // self.columns)
         return -(-patches // self.patches) * -(-outputs // (self.wide + self.narrow))
 

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Every GPU test, then every benchmark. Run it from the repository's root, with the GPU otherwise idle.
+set -euo pipefail
+out=${1:-benchmarks/out}
+
+python -m pytest -m gpu
+python -m pytest tests/ops
+python -m benchmarks --parts speed startup error sizes workloads sd15 --out "$out"
+for name in lora workflows quality serving; do
+    python -m "benchmarks.$name" --json "$out/$name.json"
+done
+python -m benchmarks.engines map --out "$out"
+python -m benchmarks.step
