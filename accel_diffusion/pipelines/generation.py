@@ -52,9 +52,7 @@ def _latents(pipe: "AcceleratedPipeline", request: Request) -> Tensor:
         first = start(request, pipe.autoencoder, pipe.dtype)
         image_contexts = pipe.encode_image_prompts(request)
 
-    steps = len(request.schedule)
-    bar = tqdm(total=steps, **pipe.progress_bar_config)
-    with pipe.stages("denoise"), pipe.running(request), bar:
+    with pipe.stages("denoise"), pipe.running(request):
         parts = pipe.checkpoint, pipe.engines, pipe.controlnets
         denoiser = Denoiser(request, *parts, tensors | first.painting, image_contexts())
 
@@ -62,7 +60,9 @@ def _latents(pipe: "AcceleratedPipeline", request: Request) -> Tensor:
             bar.update()
             return call_back(pipe, denoiser, step, timestep, latents, image_contexts), pipe.interrupt
 
-        return denoise(denoiser, request.schedule, first, after_step)
+        # Only now, so that a build neither writes over the bar nor counts in its estimate.
+        with tqdm(total=len(request.schedule), **pipe.progress_bar_config) as bar:
+            return denoise(denoiser, request.schedule, first, after_step)
 
 
 def prompt_arguments(request: Request) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a request does besides making the right image: its work, its failures and its neighbours."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -144,6 +145,15 @@ def test_stage_times_and_progress_bar(capsys):
         run(pipe)
     assert list(milliseconds) == ["text", "encode", "denoise", "decode"]
     assert "3/3" in capsys.readouterr().err
+
+
+def test_the_progress_bar_starts_after_the_builds(capsys, monkeypatch):
+    pipe = accelerate(tiny(), progress=True)
+    load = pipe.builder.load
+    monkeypatch.setattr(pipe.builder, "load", lambda part: print("Building", file=sys.stderr) or load(part))
+    run(pipe)
+    before, _, after = capsys.readouterr().err.partition("0/3")
+    assert (before.count("Building"), after.count("Building")) == (5, 0)
 
 
 @pytest.mark.parametrize("sampler", ["unipc", "euler-a", "dpmpp-2m-sde"])
