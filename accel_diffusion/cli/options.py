@@ -11,6 +11,7 @@ import typer
 
 from ..errors import InputError
 from ..pipelines.samplers import SAMPLERS
+from ..serving.loras import LoraFolder
 from ..serving.model import DEFAULT_MODEL, DEMO, ModelOptions
 from ..serving.settings import DEFAULT_STEPS, Settings
 from ..weights.lora_spec import parse_lora
@@ -38,7 +39,15 @@ Strength = Annotated[
 Count = Annotated[
     int, typer.Option("--count", "-n", min=1, max=10_000, metavar="N", help="Images, with consecutive seeds.")
 ]
-Model = Annotated[str, _model("--model", "-m", help="A Hub id, a folder, a .safetensors file, or demo.")]
+Model = Annotated[
+    str,
+    _model(
+        "--model",
+        "-m",
+        help="A Hub id, a folder, a .safetensors file, or demo. By default SDXL base 1.0.",
+        show_default=False,  # the id is too long for the column
+    ),
+]
 Backend = Annotated[str, _engine(help="auto, triton, tensorrt, torch or onnxruntime.")]
 Device = Annotated[str | None, _engine(help="Such as cuda:1 or cpu. By default the GPU, if there is one.")]
 EngineDir = Annotated[Path | None, _engine(help="Where builds are kept. By default the user's cache folder.")]
@@ -51,7 +60,14 @@ def source(text: str) -> str:
         return str(Path(text).absolute())
     if text.endswith((".safetensors", ".pt", ".ckpt", ".bin")) and "://" not in text:
         raise InputError(f"The file {text} does not exist. Check the path.")
+    if text != DEMO and "/" not in text:
+        raise InputError(f"{text} does not exist. Give a path, with its suffix, or a Hub id: OWNER/NAME.")
     return text
+
+
+def _lora(text: str, folder: LoraFolder) -> tuple[str, float]:
+    name, strength = parse_lora(text)
+    return str(folder.find(name)) if name in folder.names() else source(name), strength
 
 
 def _model_options(
@@ -90,7 +106,7 @@ def _model_options(
     if refiner_start is not None and not refiner:
         raise InputError("--refiner-start needs --refiner. Add it, or leave out --refiner-start.")
     given |= {name: source(given[name]) for name in ("model", "vae", "refiner") if given[name]}
-    given["loras"] = tuple((source(path), strength) for path, strength in map(parse_lora, loras or ()))
+    given["loras"] = tuple(_lora(text, LoraFolder(lora_dir)) for text in loras or ())
     given["embeddings"] = tuple(map(source, embeddings or ()))
     return ModelOptions(**{name: value for name, value in given.items() if value is not None})
 

@@ -30,6 +30,8 @@ class LoraFolder:
         if name in self.names():
             return self._files[name]
         remedy = "Give the name of a file in --lora-dir, without .safetensors."
+        if not self.folder:
+            remedy = "LoRAs are chosen by name from --lora-dir, which was not given."
         raise SettingError(f"There is no LoRA named {name[:80]!r}. {remedy}", "loras")
 
     def load(self, pipe: Any, strengths: Mapping[str, float]) -> None:

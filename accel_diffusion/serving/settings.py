@@ -16,6 +16,7 @@ MAX_PROMPT = 6000  # characters
 MAX_LORAS = 8  # in one image
 SEEDS = 2**64
 LORA_TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
+DECIMAL_COMMA = re.compile(r"(:\s*[-+]?\d+),(?=\d+\s*(?:[,;]|$))")  # ink:0,8 is not two LoRAs
 
 
 class SettingError(InputError):
@@ -44,7 +45,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 def split_strength(text: str) -> tuple[str, float]:
     """`NAME:0.8`, or `NAME` for full strength. Unlike `parse_lora`, this never looks at the disk."""
-    if match := re.fullmatch(r"(.+):\s*([-+]?(?:\d+\.?\d*|\.\d+))\s*", text):
+    if match := re.fullmatch(r"(.+):\s*([-+]?(?:\d+\.?\d*|\.\d+))\s*", DECIMAL_COMMA.sub(r"\1.", text)):
         return match[1].strip(), float(match[2])
     return text.strip(), 1.0
 
@@ -102,7 +103,7 @@ class Choices(BaseModel, frozen=True, extra="forbid"):
     @classmethod
     def _read_loras(cls, loras: Any) -> Any:
         if isinstance(loras, str):
-            loras = re.split(r"[,;]", loras)
+            loras = re.split(r"[,;]", DECIMAL_COMMA.sub(r"\1.", loras))
         if isinstance(loras, list) and all(isinstance(item, str) for item in loras):
             return _once_each([split_strength(item) for item in loras if item.strip()])
         return loras

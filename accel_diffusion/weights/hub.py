@@ -44,7 +44,9 @@ class Repository:
         path = DEMO if source == "demo" else Path(source).expanduser()
         self.root = path if os.path.isdir(path) else None  # noqa: PTH112 (this one takes any text)
         if self.root is None and not (isinstance(source, str) and _is_hub_id(source)):
-            raise ModelError(f"There is no file or folder at {self.name}. Check the path, or give a Hub id.")
+            raise ModelError(
+                f"There is no file or folder at {self.name}. Check the path, or give a Hub id: OWNER/NAME."
+            )
 
     def find(self, *names: str) -> Path | None:
         """The first of these files that exists, downloaded if need be."""
@@ -62,7 +64,9 @@ class Repository:
 
     def missing(self, what: str) -> ModelError:
         if not self._unreachable:
-            return ModelError(f"{self.name} has no {what}. Check the name, or download the model again.")
+            tagged = self.variant and f".{self.variant}." in what
+            remedy = "Leave out the variant" if tagged else "Check the name"
+            return ModelError(f"{self.name} has no {what}. {remedy}, or download the model again.")
         return ModelError(
             f"Cannot reach the Hugging Face Hub (no network, or offline mode), and {self.name} is neither a "
             f"local path nor cached with its {what}. Connect, give a local path, or try the built-in "
@@ -169,4 +173,4 @@ def _is_hub_id(text: str) -> bool:
         huggingface_hub.utils.validate_repo_id(text)
     except errors.HFValidationError:
         return False
-    return text != "demo" and not text.endswith(SUFFIXES)
+    return "/" in text and not text.endswith(SUFFIXES)

@@ -104,6 +104,7 @@ def test_loras_embeddings_and_emphasis(run, tiny, alone):
     files = "--lora", tiny.lora_dir / "clay.safetensors", "--lora", f"{tiny.lora_dir}/ink.safetensors:0.5"
     assert difference(draw("a cat", *files), expected) == 0
     assert difference(draw("a cat <lora:ink:0.5>", *files[:2]), expected) == 0
+    assert difference(draw("a cat <lora:ink:0,5>", "--lora", "clay"), expected) == 0
 
     plain = alone(prompt="a red cat", seed=1)
     assert (
@@ -146,6 +147,8 @@ def test_options_reach_the_loader(run, tiny):
         ("-o out.txt", "end in .png"),
         ("--model missing.safetensors", "does not exist"),
         ("--lora [red]missing.safetensors:0.8", "[red]missing.safetensors does not exist"),
+        ("--model sdxl", "sdxl does not exist. Give a path, with its suffix, or a Hub id: OWNER/NAME"),
+        ("--lora ink:0.8", "ink does not exist"),
         ("--refiner-start 0.5", "needs --refiner"),
         ("--controlnet some/net", "one --control-image for each"),
         ("--control-scale 0.5", "with --controlnet"),

@@ -25,7 +25,8 @@ JSON = st.recursive(
         ("seed", -1, None),
         ("seed", str(2**64 - 1), 2**64 - 1),
         ("loras", "ink:0.8, clay; v1:2:-.5", {"ink": 0.8, "clay": 1.0, "v1:2": -0.5}),
-        ("loras", ["ink:0.8"], {"ink": 0.8}),
+        ("loras", "ink:0,8,clay:1,8bit; oil: -1,25", {"ink": 0.8, "clay": 1, "8bit": 1, "oil": -1.25}),
+        ("loras", ["ink:0.8", "clay:0,5"], {"ink": 0.8, "clay": 0.5}),
     ],
 )
 def test_values_as_people_write_them(field, given_as, expected):

@@ -77,7 +77,8 @@ def test_a_lone_file_or_a_link(hub):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("someone/gated", "is gated"), ("no/such", "nor a model on the Hub")]
+    ("name", "message"),
+    [("someone/gated", "is gated"), ("no/such", "nor a model on the Hub"), ("sdxl", "no file or folder")],
 )
 def test_refusals(hub, name, message):
     with pytest.raises(ModelError, match=message):

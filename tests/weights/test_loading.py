@@ -142,7 +142,7 @@ def test_damaged_folders(folder, damage, message):
 def test_unknown_arguments_are_refused(saved):
     with pytest.raises(InputError, match="device_map"):
         load_checkpoint(saved, device_map="auto")
-    with pytest.raises(ModelError, match=r"diffusion_pytorch_model\.ema"):
+    with pytest.raises(ModelError, match=r"diffusion_pytorch_model\.ema.*Leave out the variant"):
         load_checkpoint(saved, variant="ema")
 
 

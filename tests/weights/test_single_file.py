@@ -30,6 +30,7 @@ from benchmarks.random_models import (
     clip_config,
     random_pipeline,
 )
+from benchmarks.workflow_models import FULL_REFINER
 from tests.weights.original_layout import single_file_tensors, unet_tensors, vae_tensors
 
 # Small, but with the published models' groups, heads and vocabulary, which shapes cannot show.
@@ -161,16 +162,7 @@ PUBLISHED = {
         "mid_block_type": "UNetMidBlock2D",
     },
     "sdxl vega": SDXL_UNET | {"transformer_layers_per_block": [1, 1, 2], "mid_block_type": "UNetMidBlock2D"},
-    "sdxl-refiner": SDXL_UNET
-    | {
-        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"],
-        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
-        "block_out_channels": [384, 768, 1536, 1536],
-        "transformer_layers_per_block": 4,
-        "attention_head_dim": [6, 12, 24, 24],
-        "cross_attention_dim": 1280,
-        "projection_class_embeddings_input_dim": 2560,
-    },
+    "sdxl-refiner": FULL_REFINER,
     "sd 1.5": {"cross_attention_dim": 768},
     "sd 2": {
         "cross_attention_dim": 1024,
