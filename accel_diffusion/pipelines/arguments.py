@@ -110,7 +110,9 @@ _NAMES = frozenset(field.name for field in fields(Arguments))
 _INSTEAD = {
     "callback": "callback_on_step_end",
     "callback_steps": "callback_on_step_end",
+    "cfg": "guidance_scale",
     "seed": "generator",
+    "size": "width",
     "steps": "num_inference_steps",
     "device_map": "device",
 }

@@ -26,6 +26,7 @@ from .worker import QueueFullError, StoppedError, Worker
 log = logging.getLogger(__name__)
 GONE = 499  # the usual status for a client that left; only the log and the metrics see it
 DECODERS = 4  # uploads unpacked at once
+NO_ROUTE = "There is no such route. POST to /v1/images/generations; /openapi.json lists the others."
 _STATUSES = (
     (InputError | ModelError, 400, None),
     (NonFiniteError, 422, "non_finite_output"),
@@ -127,7 +128,8 @@ def _refuse(error: Exception, retry_after: int) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=GONE)
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail, headers=error.headers)
+        message = NO_ROUTE if error.status_code == 404 else error.detail
+        return refusal(error.status_code, message, headers=error.headers)
     if isinstance(error, UnknownModelError):
         return refusal(404, str(error), "model", "model_not_found")
     if isinstance(error, ValidationError):
@@ -161,7 +163,7 @@ def _split_form(form: FormData) -> tuple[dict[str, Any], dict[str, Any]]:
             fields[name] = value
     if "image" not in files:
         raise SettingError("Send the image to edit as a file named image, in a multipart form.", "image")
-    return fields | ({"loras": ",".join(loras)} if loras else {}), files
+    return fields | ({"loras": ";".join(loras)} if loras else {}), files
 
 
 def _body(kind: type[Generation], *files: str) -> dict[str, Any]:

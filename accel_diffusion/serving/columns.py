@@ -1,6 +1,5 @@
 """What a row's headings and cells mean."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -9,30 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import InputError
+from .headings import column_for, nearest_column
 from .settings import Settings
 
 MAX_COUNT = 1000
-_HEADINGS = {
-    "prompt": "prompts positive positiveprompt",
-    "negative_prompt": "negative negativeprompts neg negprompt",
-    "size": "resolution",
-    "width": "",
-    "height": "",
-    "steps": "numinferencesteps inferencesteps samplingsteps",
-    "guidance": "guidancescale cfg cfgscale",
-    "guidance_rescale": "cfgrescale",
-    "sampler": "samplername",
-    "seed": "",
-    "clip_skip": "",
-    "loras": "lora",
-    "count": "n",
-    "file": "filename name output",
-}
-_COLUMNS = {
-    heading: column
-    for column, more in _HEADINGS.items()
-    for heading in (column.replace("_", ""), *more.split())
-}
 _WHOLE = ("width", "height", "steps", "seed", "clip_skip", "count")
 _REAL = ("guidance", "guidance_rescale")
 _NOTHING = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
@@ -46,19 +25,11 @@ class Entry:
     extra: dict[str, Any]  # the columns that are not ours
 
 
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
-
-
-def column_for(heading: str) -> str | None:
-    return _COLUMNS.get(_plain(heading))
-
-
 @lru_cache(256)
 def _check_unknown(heading: str) -> None:
     """A misspelt heading would give every row the default, and waste the job."""
-    for near in difflib.get_close_matches(_plain(heading[:60]), _COLUMNS, 1, cutoff=0.8):
-        raise InputError(f"{heading!r} is not a setting. Did you mean {_COLUMNS[near]!r}? If not, rename it.")
+    if near := nearest_column(heading):
+        raise InputError(f"{heading!r} is not a setting. Did you mean {near!r}? If not, rename it.")
 
 
 def name_columns(headings: Iterable[str]) -> dict[str, str]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ..errors import InputError
-from .columns import column_for, name_columns
+from .columns import name_columns
+from .headings import column_for
 
 MAX_LINE = 100_000  # characters
 MAX_ROW_LINES = 200

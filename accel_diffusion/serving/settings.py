@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..pipelines.limits import MAX_STEPS, check_size
 from ..pipelines.samplers import SAMPLERS, check_sampler
 from ..weights.lora_spec import check_strength
+from .headings import nearest_column
 
 DEFAULT_STEPS = 30
 MAX_PROMPT = 6000  # characters
@@ -17,6 +18,7 @@ MAX_LORAS = 8  # in one image
 SEEDS = 2**64
 LORA_TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"(:\s*[-+]?\d+),(?=\d+\s*(?:[,;]|$))")  # ink:0,8 is not two LoRAs
+_NOT_FIELDS = {"width": "size", "height": "size", "count": "n", "file": None}  # columns that a request lacks
 
 
 class SettingError(InputError):
@@ -32,7 +34,10 @@ def explain(error: ValidationError) -> SettingError:
     if fault["type"] == "value_error":
         return SettingError(str(fault["ctx"]["error"]), field)
     if fault["type"] == "extra_forbidden":
-        return SettingError(f"There is no setting {field!r}. Leave it out.", field)
+        near = nearest_column(field or "")
+        meant = near and _NOT_FIELDS.get(near, near)
+        remedy = f"Did you mean {meant!r}?" if meant else "Leave it out."
+        return SettingError(f"There is no setting {field!r}. {remedy}", field)
     return SettingError(f"{field}: {fault['msg']}." if field else f"{fault['msg']}.", field)
 
 

@@ -37,6 +37,7 @@ PAINT = {"image": picture(), "mask_image": mask()}
         ({"prompt": 5}, "string"),
         ({"guidance_scale": float("nan")}, "guidance_scale"),
         ({"guidance": 5}, "Did you mean guidance_scale"),
+        ({"size": (64, 64)}, "Did you mean width"),
         ({"guess_mode": True}, "not implemented"),
         ({"cross_attention_kwargs": {"gligen": {}}}, "only 'scale'"),
         ({"sampler": "eular"}, "euler-a"),

@@ -143,6 +143,7 @@ def test_bad_bodies_are_refused(http):
     assert refusal(http.post(GENERATE, content=iter([b" " * 100_000] * 3)))[0] == 413
     assert refusal(http.get(GENERATE))[0] == 405
     assert refusal(http.get("/v1/chat"))[0] == 404
+    assert GENERATE in http.get("/").json()["error"]["message"]
 
 
 def test_bad_uploads_are_refused(http):

@@ -47,7 +47,11 @@ def test_values_as_people_write_them(field, given_as, expected):
         ({"prompt": "<lora:ink>", "loras": "ink"}, "twice"),
         ({"negative_prompt": "<lora:ink:1>"}, "belongs in the prompt"),
         ({"loras": list("abcdefghi")}, "at most 8"),
-        ({"colour": "red"}, "no setting 'colour'"),
+        ({"colour": "red"}, "no setting 'colour'. Leave it out"),
+        ({"num_inference_steps": 5}, "Did you mean 'steps'"),
+        ({"negativ_prompt": "fog"}, "Did you mean 'negative_prompt'"),
+        ({"width": 64}, "Did you mean 'size'"),
+        ({"filename": "a"}, "Leave it out"),
     ],
 )
 def test_bad_values_are_named(values, message):
