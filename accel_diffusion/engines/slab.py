@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 from weakref import WeakMethod, WeakSet
 
 import torch
@@ -114,7 +115,7 @@ class Slab:
         graph = torch.cuda.CUDAGraph()
         with _undisturbed(), self.streaming():
             self.stream.synchronize()
-            graph.capture_begin(self.pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(cast(Any, self.pool.id), capture_error_mode="thread_local")
             try:
                 enqueue()
             finally:

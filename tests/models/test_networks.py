@@ -1,5 +1,7 @@
 """Each forward pass against the diffusers or transformers model that it replaces."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
@@ -91,7 +93,8 @@ def test_vae(hostile):
     latents = torch.randn(2, 4, 3, 5, generator=torch.Generator().manual_seed(0))
     image = model.decode(latents).sample
     assert relative_error(engine(model, Decoder)(latents=latents)["image"], image) < 1e-4
-    moments = model.encode(image).latent_dist.parameters
+    # In float64: on the hostile model, diffusers' own float32 is off by 2e-4.
+    moments = deepcopy(model).double().encode(image.double()).latent_dist.parameters
     assert relative_error(engine(model, Encoder)(image=image)["moments"], moments) < 1e-4
 
 

@@ -30,6 +30,11 @@ def mend_interpreter():
         a, b = (convert(x.data, x.dtype.scalar, tl.float32).view(np.float32) for x in (a, b))
         return interpreter.TensorHandle(a @ b + total.data, total.dtype.scalar)
 
+    def splat(builder, kind, value):
+        """A scalar comparison keeps its operands' type, which newer releases refuse in a mask."""
+        return spread(builder, kind, interpreter.TensorHandle(value.data, kind.scalar))
+
+    spread, interpreter.InterpreterBuilder.create_splat = interpreter.InterpreterBuilder.create_splat, splat
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
