@@ -29,6 +29,7 @@ def errors(model):
         for row in accuracy.step_errors(unet, sizes, PRECISIONS):
             yield {"model": name, "part": "step"} | row
         yield {"model": name, "part": "decode"} | accuracy.decode_errors(vae, *sizes[0])
+        gc.collect()
 
 
 PARTS = {

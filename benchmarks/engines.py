@@ -96,7 +96,7 @@ def main(arguments=None):
     if options.part == "map" and options.model:
         parser.error("map always runs the demo model: leave out --model")
     if options.part != "map":
-        if reason := why_not(options.part, DEVICE):
+        if reason := why_not(options.part, DEVICE) if CUDA else "running TensorRT needs an NVIDIA GPU":
             parser.error(reason)
         status, backends = contract_suite(options.part), [options.part]
         parts = {"image": lambda: list(race(options.part, options.model))} | parts

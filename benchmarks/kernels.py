@@ -57,7 +57,7 @@ def product(op, shape, outputs, fp8):
     if fp8:
         x = Scaled(x.to(packing.FP8), torch.ones(len(x), device=DEVICE), x.dtype)
         layers = [Affine(packing.to_fp8(w), b, packing.fp8_scale(w)) for w, b, *_ in layers]
-    for tile, _ in tiles.candidates(OPS.gpu, side, fp8, gated):
+    for tile, _ in tiles.candidates(OPS.gpu, outputs, side, fp8, gated):
         if tile.wide + tile.narrow < outputs + 32:
             options[f"{tile.patches * tile.rows * tile.columns}x{tile.wide + tile.narrow}"] = tile
     if gated:

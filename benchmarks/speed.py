@@ -110,8 +110,9 @@ def sizes(model=None):
             with peers.tuned_cudnn():
                 with FlopCounterMode(display=False) as counter:
                     eager()
-                eager_ms = _sustained_ms(graphed(eager))
-            ms = _sustained_ms(accuracy.our_step(*engines, *inputs))
+                eager = graphed(eager)
+            eager_ms, ms = _sustained_ms(eager, accuracy.our_step(*engines, *inputs))
+            del eager
             row = {
                 "size": f"{width}x{height}",
                 "batch": batch,
@@ -122,7 +123,12 @@ def sizes(model=None):
             yield row | {"first image, extra s": extra}
 
 
-def _sustained_ms(step):
-    """Back to back for long enough that the GPU settles at its power limit, as it does in a request."""
-    count = max(2, int(150 / median_ms(step, 1))) if CUDA else 1
-    return median_ms(lambda: [step() for _ in range(count)], 1) / count
+def _sustained_ms(*steps):
+    """In turns, each back to back for long enough that the GPU stays at its power limit, as in a request."""
+    count = max(2, int(150 / median_ms(steps[0], 1))) if CUDA else 1
+
+    def turn(step):
+        return 1e3 * seconds(lambda: [step() for _ in range(count)]) / count
+
+    rounds = [[turn(step) for step in steps] for _ in range(3)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -97,7 +97,8 @@ class Upsample(Conv):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope, "conv")
         if scope.ops.fused:
-            self.keys["phases"] = scope.declare("conv.phases", ["conv.weight"], packing.fold_upsample)
+            fold = packing.fold_upsample if scope.ops.phased else packing.transpose_upsample
+            self.keys["phases"] = scope.declare("conv.phases", ["conv.weight"], fold)
 
     def to(self, w: Tensors, x: Tensor, size: Sequence[int]) -> Tensor:
         return self.ops.upsample(x, self.tensors(w), size)

@@ -17,7 +17,7 @@ BAND_VALUES = 1 << 25
 
 class BandedOps(Ops):
     def __init__(self, inner: Ops, device: torch.device) -> None:
-        self.inner, self.device, self.fused = inner, device, inner.fused
+        self.inner, self.device, self.fused, self.phased = inner, device, inner.fused, inner.phased
 
     def linear(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:
         # Only the attention has linears, and it works at the latents' size.

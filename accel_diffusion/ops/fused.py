@@ -10,13 +10,13 @@ from torch import Tensor
 from . import packing
 from .kernels.attention import attention, short_attention, wide_attention
 from .kernels.elementwise import add_, gate
-from .kernels.gpu import Gpu, Scaled, rehearse
+from .kernels.gpu import Gpu, Scaled, rehearse, rehearsing
 from .kernels.group_norm import group_norm
 from .kernels.layer_norm import layer_norm
 from .kernels.matmul import matmul
 from .kernels.tiling import Tile
 from .reference import Affine, Ops
-from .tiles import choose_blocks, choose_tile
+from .tiles import candidates, choose_blocks, choose_tile
 
 Activation = Any  # a Tensor; or a Scaled, on its way to an FP8 layer
 
@@ -27,12 +27,14 @@ class FusedOps(Ops):
 
     def __init__(self, device: torch.device, fp8: bool = False) -> None:
         self.gpu, self.fp8 = Gpu.of(device), fp8
+        self.phased = self.gpu.runs_gluon
+        self._compiled: set[tuple[Any, ...]] = set()
 
     def linear(self, x: Activation, layer: Affine, residual: Tensor | None = None) -> Tensor:
         x = self._cast(x, layer)
         if tile := self._tile(_as_row(x), layer):
             y = _empty(x, *_values(x).shape[:-1], len(layer.weight))
-            matmul(self.gpu, tile, _as_row(x), _one_tap(layer), _as_row(y), _as_row(residual))
+            self._multiply(tile, _as_row(x), _one_tap(layer), _as_row(y), _as_row(residual))
             return y
         return add_(self.gpu, super().linear(x, layer), None, _dense(residual))
 
@@ -43,7 +45,7 @@ class FusedOps(Ops):
         y: Activation = _values(x).new_empty(*_values(x).shape[:-1], len(layer.weight) // 2)
         if isinstance(x, Scaled):
             y = Scaled(y, torch.empty_like(x.scale), x.dtype)
-        matmul(self.gpu, tile, _as_row(x), _one_tap(layer), _as_row(y))
+        self._multiply(tile, _as_row(x), _one_tap(layer), _as_row(y))
         return y
 
     def layer_norm(self, x: Tensor, norm: Affine, eps: float, fp8: bool = False) -> Activation:
@@ -95,9 +97,14 @@ class FusedOps(Ops):
         if side == 1:
             return _image(self.linear(x, layer._replace(weight=layer.weight.flatten(1)), residual))
         taps = layer._replace(weight=_pixels(layer.weight))
-        if tile := self._tile(x, taps):
+        tile = self._tile(x, taps)
+        if tile and tile.splits > 1:
+            parts = x.new_empty(*x.shape[:-1], tile.splits * len(layer.weight))
+            self._multiply(tile, x, Affine(taps.weight), parts, corner=(-1, -1))
+            return _image(add_(self.gpu, parts, layer.bias, residual, tile.splits))
+        if tile:
             y = _empty(x, *_values(x).shape[:-1], len(layer.weight))
-            matmul(self.gpu, tile, x, taps, y, residual, corner=(-1, -1))
+            self._multiply(tile, x, taps, y, residual, corner=(-1, -1))
             return _image(y)
         return self._add(F.conv2d(_image(x), layer.weight, padding=1), layer.bias, residual)
 
@@ -107,19 +114,40 @@ class FusedOps(Ops):
     def upsample(self, x: Tensor, layer: Affine, size: Sequence[int]) -> Tensor:
         assert layer.phases is not None
         if tuple(size) != (2 * x.shape[2], 2 * x.shape[3]):
-            return super().upsample(x, layer, size)
-        tile = self._tile(_pixels(x), Affine(layer.phases[0, 0]))
+            # Without the bias it is a resnet's convolution, whose kernels are already compiled.
+            return self._add(super().upsample(x, layer._replace(bias=None), size), layer.bias)
+        whole = layer.phases.ndim == 4
+        tile = None if whole else self._tile(_pixels(x), Affine(layer.phases[0, 0]))
         if tile is None:
-            y = F.conv_transpose2d(x, packing.as_transposed(layer.phases), stride=2, padding=1)
-            return self._add(y, layer.bias)
+            weight = layer.phases if whole else packing.as_transposed(layer.phases)
+            return self._add(F.conv_transpose2d(x, weight, stride=2, padding=1), layer.bias)
         y = x.new_empty(len(x), *size, len(layer.weight))
         for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)):
             phase = Affine(layer.phases[i, j], layer.bias)
-            matmul(self.gpu, tile, _pixels(x), phase, y[:, i::2, j::2], corner=(i - 1, j - 1))
+            self._multiply(tile, _pixels(x), phase, y[:, i::2, j::2], corner=(i - 1, j - 1))
         return _image(y)
 
     def concat(self, x: Tensor, skip: Tensor) -> Tensor:
         return _image(torch.cat([_pixels(x), _pixels(skip)], dim=-1))
+
+    def _multiply(
+        self,
+        tile: Tile,
+        x: Activation,
+        layer: Affine,
+        y: Activation,
+        residual: Tensor | None = None,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        """A rehearsal compiles every tile, so that a later size does not have to wait for another."""
+        (outputs, side), fp8 = layer.weight.shape[:2], isinstance(x, Scaled)
+        form = outputs, side, fp8, _values(y).shape[-1] < outputs
+        options = [tile]
+        if rehearsing() and (kind := (*form, layer.bias is None, residual is None)) not in self._compiled:
+            self._compiled.add(kind)
+            options += [other for other, _ in candidates(self.gpu, *form)]
+        for option in options:
+            matmul(self.gpu, option, x, layer, y, residual, corner)
 
     def _cast(self, x: Activation, layer: Affine) -> Activation:
         """To FP8, if the layer needs that and whatever made `x` could not do it."""

@@ -29,7 +29,11 @@ def fold_upsample(weight: Tensor) -> Tensor:
 def as_transposed(phases: Tensor) -> Tensor:
     """`fold_upsample`'s result as the [in, out, 4, 4] weight of a transposed convolution of stride 2."""
     taps = phases.permute(5, 3, 0, 4, 1, 2).flatten(3, 4).flatten(1, 2)
-    return taps.flip(1, 2).permute(0, 3, 1, 2)
+    return taps.flip(1, 2).contiguous().permute(0, 3, 1, 2)
+
+
+def transpose_upsample(weight: Tensor) -> Tensor:
+    return as_transposed(fold_upsample(weight))
 
 
 def fp8_scale(weight: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     scale: Tensor | None = None  # FP8: what each output channel of `weight` was divided by
-    phases: Tensor | None = None  # upsampling: the 3x3 kernel folded into four 2x2 ones
+    phases: Tensor | None = None  # upsampling: the 3x3 kernel folded into four 2x2 ones, or one 4x4
 
 
 class Ops:
@@ -25,6 +25,7 @@ class Ops:
 
     fused = False  # whether weights are arranged for the kernels
     fp8 = False
+    phased = False  # whether upsampling is four small convolutions, and not one transposed one
     rehearse: Callable[[Callable[[], object]], None] | None = None  # compiles what some work will need
 
     def linear(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:

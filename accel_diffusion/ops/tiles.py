@@ -15,6 +15,9 @@ SHARED_BYTES = 225 << 10  # Hopper's, less room for barriers and biases
 # (pixels in each of two patches, wide, narrow): the share of the best tile's speed that it reaches
 HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64, 128, 0): 0.85}
 CONVOLUTION_TILES = {(64, 256, 64): 1.0}  # its staged output leaves too little room for short products
+SPLITS = {3: 0.9, 9: 0.7}  # the share of its speed that a tile keeps when it takes only some of the taps
+SPLIT_PIXELS, SPLIT_CHANNELS = 2048, 320  # a convolution this small and deep cannot otherwise fill the GPU
+LIBRARY_TOKENS, LIBRARY_CHANNELS = 4096, 1280  # from this size on, cuBLAS wins a plain 16-bit linear
 WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library is faster
 
 
@@ -32,9 +35,10 @@ def portable_tile(side: int) -> Tile:
     return Tile(rows, 128 // rows, 1, 128, 0, 3, 64)
 
 
-def candidates(gpu: Gpu, side: int, fp8: bool, gated: bool) -> Iterator[tuple[Tile, float]]:
+def candidates(gpu: Gpu, outputs: int, side: int, fp8: bool, gated: bool) -> Iterator[tuple[Tile, float]]:
     if gpu.runs_gluon:
-        for (pixels, wide, narrow), speed in (HOPPER_TILES | (CONVOLUTION_TILES if side > 1 else {})).items():
+        shapes = HOPPER_TILES | (CONVOLUTION_TILES if side > 1 and outputs % 320 == 0 else {})
+        for (pixels, wide, narrow), speed in shapes.items():
             yield hopper_tile(pixels, wide, narrow, side, fp8, gated), speed
     elif gpu.capability == HOPPER and gated:
         yield Tile(1, 128, 1, 256, 0, 3), 1.0
@@ -47,18 +51,32 @@ def choose_tile(
     gpu: Gpu, shape: tuple[int, ...], outputs: int, side: int, fp8: bool, gated: bool = False
 ) -> Tile | None:
     """The tile for an input [batch, height, width, channels], or None where the library is faster."""
-    if shape[3] % 16 or outputs % 16:
+    pixels, channels = shape[0] * shape[1] * shape[2], shape[3]
+    options = list(candidates(gpu, outputs, side, fp8, gated))
+    if channels % 16 or outputs % 16 or not options:
         return None
-    best, best_speed = None, 0.0 if fp8 else WORTHWHILE
-    for tile, speed in candidates(gpu, side, fp8, gated):
-        waves = -(-tile.needed(shape, outputs) // gpu.multiprocessors)
-        paid = (
-            waves * gpu.multiprocessors * tile.patches * tile.rows * tile.columns * (tile.wide + tile.narrow)
-        )
-        speed *= shape[0] * shape[1] * shape[2] * outputs / paid
-        if speed > best_speed:
-            best, best_speed = tile, speed
-    return best
+    if side == 1 and not (gated or fp8) and pixels >= LIBRARY_TOKENS and channels >= LIBRARY_CHANNELS:
+        return None
+
+    def share(option: tuple[Tile, float]) -> float:
+        tile, speed = option
+        needed = tile.needed(shape, outputs)
+        busy = needed / (-(-needed // gpu.multiprocessors) * gpu.multiprocessors)
+        area = tile.patches * tile.rows * tile.columns * (tile.wide + tile.narrow)
+        return speed * busy * pixels * outputs * tile.splits / (needed * area)
+
+    best = max(options, key=share)
+    if fp8 or side == 2 or share(best) > WORTHWHILE:  # no library reads FP8 or upsampling weights as stored
+        return best[0]
+    if side == 1 or pixels > SPLIT_PIXELS or channels < SPLIT_CHANNELS:
+        return None
+    options = [
+        (tile._replace(splits=splits), speed * kept)
+        for tile, speed in options
+        for splits, kept in SPLITS.items()
+        if outputs % (tile.wide + tile.narrow) == 0
+    ]
+    return max(options, key=share)[0] if options else None
 
 
 def choose_blocks(gpu: Gpu, keys: int, head: int) -> Blocks | None:

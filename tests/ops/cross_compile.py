@@ -58,6 +58,10 @@ def launch_everything(ops, dtype):
             ops.linear(ops.attention(tokens, *pair, 20, reach=empty(2, 1280)), layer(1280, 1280, dtype=dtype))
         return
     ops.geglu(empty(1, 1, 1280), layer(10240, 1280))
+    small = empty(2, 1280, 8, 8)
+    ops.conv(
+        ops.group_norm(small, layer(1280), 32, 1e-5, True, empty(2, 1280)), layer(1280, 1280, 3, 3), small
+    )
     ops.downsample(image, layer(320, 320, 3, 3), True)
     for keys in (77, 1024):
         ops.attention(tokens, empty(2, keys, 1280), empty(2, keys, 1280), 20)

@@ -10,7 +10,9 @@ pytest.importorskip("triton")
 
 from accel_diffusion.ops import fused, packing, tiles
 from accel_diffusion.ops.kernels import attention as attention_kernels
+from accel_diffusion.ops.kernels.elementwise import add_
 from accel_diffusion.ops.kernels.gpu import Scaled
+from accel_diffusion.ops.kernels.group_norm import HELD
 from accel_diffusion.ops.reference import Affine, Ops
 from tests.helpers import relative_error
 
@@ -106,6 +108,22 @@ def test_conv(tile, side, height, width, dtype):
     check("conv", x, layer(176, 80, side, side, dtype=dtype), residual, dtype=dtype)
 
 
+@pytest.mark.parametrize("splits", tiles.SPLITS)
+@pytest.mark.parametrize("shape", [*tiles.HOPPER_TILES, *tiles.CONVOLUTION_TILES], ids=str)
+def test_conv_in_parts(shape, splits, monkeypatch):
+    if not FUSED.gpu.runs_gluon:
+        pytest.skip("Gluon needs a Hopper GPU")
+    tile = tiles.hopper_tile(*shape, 3, False, False)._replace(splits=splits)
+    monkeypatch.setattr(fused, "choose_tile", lambda *_: tile)
+    check("conv", randn(3, 80, 7, 9), layer(1280, 80, 3, 3), randn(3, 1280, 7, 9))
+
+
+def test_sum_of_parts():
+    parts, bias, residual = randn(2, 35, 3 * 48), randn(48), randn(2, 35, 48)
+    expected = exact(parts).unflatten(2, (3, 48)).sum(2) + exact(bias) + exact(residual)
+    assert relative_error(add_(FUSED.gpu, parts, bias, residual, 3), expected) < TOLERANCE[torch.float16]
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 32), (32, 3)])
 def test_thin_conv(inputs, outputs):
     check("conv", randn(2, inputs, 5, 6), layer(outputs, inputs, 3, 3))
@@ -117,11 +135,10 @@ def test_downsample(centred):
 
 
 @pytest.mark.parametrize("size", [(10, 18), (9, 18), (10, 17)])
-def test_upsample(tile, size):
+@pytest.mark.parametrize("fold", [packing.fold_upsample, packing.transpose_upsample])
+def test_upsample(tile, size, fold):
     conv = layer(32, 16, 3, 3)
-    check(
-        "upsample", randn(2, 16, 5, 9), conv._replace(phases=packing.fold_upsample(conv.weight).half()), size
-    )
+    check("upsample", randn(2, 16, 5, 9), conv._replace(phases=fold(conv.weight).half()), size)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -132,14 +149,15 @@ def test_layer_norm(width, fp8):
     check("layer_norm", x, layer(width), 1e-5, fp8, dtype=packing.FP8 if fp8 else torch.float16)
 
 
+@pytest.mark.parametrize("one_pass", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_group_norm(seed):
+def test_group_norm(seed, one_pass):
     pick = random.Random(seed)
     dtype, fp8 = pick.choice([torch.float16, torch.bfloat16]), seed % 4 == 3
     groups, size, batch = pick.choice([4, 8]), pick.choice([2, 10, 30]), pick.randint(1, 2)
-    x = randn(
-        batch, groups * size, pick.randint(1, 30), pick.randint(1, 30), dtype=dtype, mean=100 * (seed % 2)
-    )
+    height = pick.randint(1, 20)
+    width = pick.randint(1, 20) + (0 if one_pass else HELD.value // size // height)
+    x = randn(batch, groups * size, height, width, dtype=dtype, mean=100 * (seed % 2))
     shift = pick.choice([None, randn(1, groups * size), randn(batch, 500)[:, 8 : 8 + groups * size]])
     args = x, layer(groups * size, dtype=dtype), groups, 1e-5, pick.random() < 0.7, shift, fp8
     check("group_norm", *args, dtype=packing.FP8 if fp8 else dtype)

@@ -1,4 +1,4 @@
-"""The passes that finish a product which cuBLAS or cuDNN computed."""
+"""The passes that finish a product which cuBLAS or cuDNN computed, or which came in parts."""
 
 import triton
 import triton.language as tl
@@ -24,10 +24,12 @@ def _grid(y: Tensor) -> tuple[tuple[int], int, int]:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _add(Y, Bias, Residual, rows, width, OVERLAP: tl.constexpr):
+def _add(X, Y, Bias, Residual, rows, width, PARTS: tl.constexpr, OVERLAP: tl.constexpr):
     row, column, inside = _block(rows, width)
     await_inputs(OVERLAP)
-    y = tl.load(Y + row * width + column, inside).to(tl.float32)
+    y = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for part in tl.static_range(PARTS):
+        y += tl.load(X + (row * PARTS + part) * width + column, inside).to(tl.float32)
     if Bias is not None:
         y += tl.load(Bias + column, column < width).to(tl.float32)
     if Residual is not None:
@@ -35,11 +37,12 @@ def _add(Y, Bias, Residual, rows, width, OVERLAP: tl.constexpr):
     tl.store(Y + row * width + column, y.to(Y.dtype.element_ty), inside)
 
 
-def add_(gpu: Gpu, y: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    """`y += bias + residual`, contiguous with channels last."""
-    if bias is not None or residual is not None:
+def add_(gpu: Gpu, x: Tensor, bias: Tensor | None, residual: Tensor | None, parts: int = 1) -> Tensor:
+    """`x + bias + residual`, contiguous with channels last. In place, unless `x` is in `parts` to sum."""
+    y = x if parts == 1 else x.new_empty(*x.shape[:-1], x.shape[-1] // parts)
+    if bias is not None or residual is not None or parts > 1:
         grid, rows, width = _grid(y)
-        gpu.launch(_add, grid, y, bias, residual, rows, width)
+        gpu.launch(_add, grid, x, y, bias, residual, rows, width, PARTS=parts)
     return y
 
 

@@ -17,7 +17,7 @@ from ..support import interpreted
 
 INTERPRETED = tl.constexpr(interpreted())
 COMPILERS = 12  # threads
-_rehearsing = ContextVar("rehearsing", default=False)
+_rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
 
 
 class Scaled(NamedTuple):
@@ -51,16 +51,31 @@ class Gpu:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         constants |= {"OVERLAP": self.overlaps_launches, "launch_pdl": self.overlaps_launches}
-        kernel.run(*args, grid=grid, warmup=_rehearsing.get(), **constants)
+        rehearsed = _rehearsed.get()
+        binary = kernel.run(*args, grid=grid, warmup=rehearsed is not None, **constants)
+        if rehearsed is not None and isinstance(binary, triton.FutureKernel):
+            rehearsed.add(binary)
+
+
+def rehearsing() -> bool:
+    return _rehearsed.get() is not None
 
 
 def rehearse(work: Callable[[], object]) -> None:
     """Compile, all at once, the kernels that `work` launches. None of them runs, so its result is junk."""
+    pending: set[Any] = set()
 
     def compile_all() -> None:
-        _rehearsing.set(True)
-        with ThreadPoolExecutor(COMPILERS) as threads, triton.AsyncCompileMode(threads):
-            work()
+        _rehearsed.set(pending)
+        with ThreadPoolExecutor(COMPILERS) as threads:
+            with triton.AsyncCompileMode(threads):
+                work()
+            launcher = triton.runtime.driver.active.launcher_cls  # it runs the C compiler
+            list(
+                threads.map(
+                    lambda kernel: launcher(kernel.src, kernel.metadata), [f.result() for f in pending]
+                )
+            )
 
     copy_context().run(compile_all)
 

@@ -1,4 +1,4 @@
-"""Group norm and SiLU on channels-last images, in three passes: sum, combine, apply.
+"""Group norm and SiLU on channels-last images, in three passes: sum, combine, apply. Small ones take one.
 
 Sums are taken about each channel's first pixel, so that a mean far from zero costs no precision, and in a
 fixed order, so that every run gives the same bits.
@@ -15,6 +15,12 @@ from .gpu import Gpu, Scaled, await_inputs
 from .tiling import FP8_MAX
 
 CHANNELS, PIXELS = tl.constexpr(64), tl.constexpr(64)  # one block
+HELD = tl.constexpr(16384)  # a group of up to this many values takes one pass
+
+
+@triton.jit
+def _silu(x):
+    return tl.fdiv(x, 1 + tl.exp(-x))
 
 
 @triton.jit(do_not_specialize=["pixels", "run"])
@@ -92,7 +98,7 @@ def _apply(
     y *= tl.load(Lines + 2 * b * channels + channel, channel < channels)
     y += tl.load(Lines + (2 * b + 1) * channels + channel, channel < channels)
     if SILU:
-        y = tl.fdiv(y, 1 + tl.exp(-y))
+        y = _silu(y)
     if Reach is not None:
         group = tl.arange(0, GROUPS)
         scale = (tl.max(tl.load(Reach + b * groups + group, group < groups, 0.0)) + 1e-20) / FP8_MAX
@@ -101,12 +107,52 @@ def _apply(
     tl.store(Y + place, y.to(Y.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["pixels", "shift_stride"])
+def _whole(
+    X, Shift, Weight, Bias, Y, pixels, shift_stride, eps,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, SILU: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One group of one image, held in registers."""
+    b, lane, pixel = tl.program_id(1), tl.arange(0, LANES)[None, :], tl.arange(0, HELD // LANES)[:, None]
+    channel, inside = tl.program_id(0) * SIZE + lane, (pixel < pixels) & (lane < SIZE)
+    place = (b.to(tl.int64) * pixels + pixel) * WIDTH + channel
+    await_inputs(OVERLAP)
+    x = tl.load(X + place, inside, 0.0).to(tl.float32)
+    weight, bias = tl.load(Weight + channel, lane < SIZE), tl.load(Bias + channel, lane < SIZE)
+    if Shift is not None:
+        x += tl.load(Shift + b * shift_stride + channel, lane < SIZE).to(tl.float32)
+    x = tl.where(inside, x - tl.sum(tl.where(inside, x, 0.0)) / (pixels * SIZE), 0.0)
+    y = x * (tl.rsqrt(tl.sum(x * x) / (pixels * SIZE) + eps) * weight.to(tl.float32)) + bias.to(tl.float32)
+    tl.store(Y + place, (_silu(y) if SILU else y).to(Y.dtype.element_ty), inside)
+
+
 def group_norm(
     gpu: Gpu, x: Tensor, norm: Affine, groups: int, eps: float, silu: bool, shift: Tensor | None, fp8: bool
 ) -> Tensor | Scaled:
     """`x` is contiguous [batch, height, width, channels]."""
     batch, height, width, channels = x.shape
     pixels, across = height * width, triton.cdiv(channels, CHANNELS.value)
+    y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
+    shift_stride = 0 if shift is None or len(shift) == 1 else shift.stride(0)
+    lanes = triton.next_power_of_2(channels // groups)
+    if pixels * lanes <= HELD.value and not fp8:
+        shape = {"WIDTH": channels, "SIZE": channels // groups, "LANES": lanes}
+        gpu.launch(
+            _whole,
+            (groups, batch),
+            x,
+            shift,
+            *norm[:2],
+            y,
+            pixels,
+            shift_stride,
+            eps,
+            **shape,
+            SILU=silu,
+            num_warps=16,
+        )
+        return y
+
     blocks = triton.cdiv(pixels, PIXELS.value)
     run = PIXELS.value * triton.cdiv(blocks * across * batch, 4 * gpu.multiprocessors)
     runs = triton.cdiv(pixels, run)
@@ -116,8 +162,6 @@ def group_norm(
 
     sums, lines = floats(batch, runs, 2, channels), floats(batch, 2, channels)
     reach, scale = (floats(batch, groups), floats(batch)) if fp8 else (None, None)
-    y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
-    shift_stride = 0 if shift is None or len(shift) == 1 else shift.stride(0)
     gpu.launch(_sum, (across, runs, batch), x, sums, pixels, channels, run, num_warps=8)
     gpu.launch(
         _combine,

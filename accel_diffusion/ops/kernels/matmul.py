@@ -65,7 +65,7 @@ def matmul(
     x, x_scale = x[:2] if isinstance(x, Scaled) else (x, None)
     out, out_scale = out[:2] if isinstance(out, Scaled) else (out, None)
     outputs, side = layer.weight.shape[:2]
-    patch, depth, fold = [1, tile.rows, tile.columns], tile.depth // x.itemsize, outputs // out.shape[-1]
+    patch, depth, fold = [1, tile.rows, tile.columns], tile.depth // x.itemsize, -(-outputs // out.shape[-1])
 
     if tile.patches == 1:
         kernel, blocks, widths = _matmul, describe, [tile.wide]
@@ -74,7 +74,7 @@ def matmul(
         from . import hopper, matmul_hopper  # Gluon changes between releases: import it only where chosen
 
         kernel, blocks, widths = matmul_hopper.matmul_hopper, hopper.describe, [tile.wide, tile.narrow]
-        constants = {"STAGES": tile.stages}
+        constants = {"taps": side * side // tile.splits, "STAGES": tile.stages}
 
     descriptors: list[Any] = [blocks(x, [*patch, depth])]
     for width in widths:
@@ -86,4 +86,14 @@ def matmul(
         descriptors += [blocks(t, block) if width and t is not None else None for t, block in operands]
     grid = (min(tile.needed(x.shape, outputs), gpu.multiprocessors),)
     pointers = (x_scale, layer.scale, layer.bias, out_scale)
-    gpu.launch(kernel, grid, *descriptors, *pointers, *x.shape, outputs, *corner, SIDE=side, **constants)
+    gpu.launch(
+        kernel,
+        grid,
+        *descriptors,
+        *pointers,
+        *x.shape,
+        outputs * tile.splits,
+        *corner,
+        SIDE=side,
+        **constants,
+    )

@@ -23,30 +23,34 @@ def _as_matrix(patch):
 @gluon.jit
 def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
     xs, ws, filled, drained = ring
-    _, height, width, channels, _, top, left, down, across, steps = sizes
+    _, height, width, channels, _, top, left, down, across, taps = sizes
     wide: gl.constexpr = Weights[0].block_shape[0]
     outputs: gl.constexpr = wide + Weights[len(Weights) - 1].block_shape[0] * (len(Weights) - 1)
     nbytes: gl.constexpr = PATCHES * X.block_type.nbytes + Weights[0].block_type.nbytes // wide * outputs
     stage, phase = 0, 1
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         m, n = split_tile(tile, down, across)
+        first = 0
+        if SIDE == 3:
+            real = across * taps // 9
+            first, n = n // real * taps, n % real
         corners = ()
         for p in gl.static_range(PATCHES):
             corners += (locate(m * PATCHES + p, height, width, X.block_shape[1], X.block_shape[2]),)
         await_inputs(OVERLAP)  # the other warps touch memory only after these loads have arrived
-        for step in range(steps):
-            tap, c = step % (SIDE * SIDE), step // (SIDE * SIDE) * X.block_shape[3]
-            full = filled.index(stage)
-            mbarrier.wait(drained.index(stage), phase)
-            mbarrier.expect(full, nbytes)
-            for part in gl.static_range(len(Weights)):
-                place = [n * outputs + part * wide, tap * channels + c]
-                tma.async_copy_global_to_shared(Weights[part], place, full, ws[part].index(stage))
-            for p in gl.static_range(PATCHES):
-                b, i, j = corners[p]
-                corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
-                tma.async_copy_global_to_shared(X, corner, full, xs.index(stage * PATCHES + p))
-            stage, phase = advance(stage, phase, filled.shape[0])
+        for c in range(0, channels, X.block_shape[3]):
+            for tap in range(first, first + (taps if SIDE == 3 else SIDE * SIDE)):
+                full = filled.index(stage)
+                mbarrier.wait(drained.index(stage), phase)
+                mbarrier.expect(full, nbytes)
+                for part in gl.static_range(len(Weights)):
+                    place = [n * outputs + part * wide, tap * channels + c]
+                    tma.async_copy_global_to_shared(Weights[part], place, full, ws[part].index(stage))
+                for p in gl.static_range(PATCHES):
+                    b, i, j = corners[p]
+                    corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
+                    tma.async_copy_global_to_shared(X, corner, full, xs.index(stage * PATCHES + p))
+                stage, phase = advance(stage, phase, filled.shape[0])
 
 
 @gluon.jit
@@ -87,7 +91,8 @@ def _spread(values, like, axis: gl.constexpr):
 def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr):
     Ys, Residuals, ring, staging, arrived, sizes = work
     xs, ws, filled, drained = ring
-    batch, height, width, _, outputs, _, _, down, across, steps = sizes
+    batch, height, width, channels, outputs, _, _, down, across, taps = sizes
+    steps = taps * gl.cdiv(channels, xs.shape[4])
     parts: gl.constexpr = len(ws)
     pixels: gl.constexpr = xs.shape[2] * xs.shape[3]
     wide: gl.constexpr = ws[0].shape[1]
@@ -168,17 +173,16 @@ def _present(wide, narrow):
     return parts
 
 
-@gluon.jit(do_not_specialize=["batch", "height", "width", "top", "left"])
+@gluon.jit(do_not_specialize=["batch", "height", "width", "top", "left", "taps"])
 def matmul_hopper(
     X, W, Residual, Y, WNarrow, ResidualNarrow, YNarrow, XScale, WeightScale, Bias, YScale,
-    batch, height, width, channels, outputs, top, left,
+    batch, height, width, channels, outputs, top, left, taps,
     SIDE: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     Weights, Residuals, Ys = _present(W, WNarrow), _present(Residual, ResidualNarrow), _present(Y, YNarrow)
     across = gl.cdiv(outputs, W.block_shape[0] + (0 if WNarrow is None else WNarrow.block_shape[0]))
     down = gl.cdiv(batch * gl.cdiv(height, X.block_shape[1]) * gl.cdiv(width, X.block_shape[2]), PATCHES)
-    steps = SIDE * SIDE * gl.cdiv(channels, X.block_shape[3])
-    sizes = (batch, height, width, channels, outputs, top, left, down, across, steps)
+    sizes = (batch, height, width, channels, outputs, top, left, down, across, taps)
 
     ws, staging = (), ()
     for part in gl.static_range(len(Weights)):

@@ -30,10 +30,11 @@ class Tile(NamedTuple):
     narrow: int
     stages: int
     depth: int = 128  # bytes of each input pixel taken at a time
+    splits: int = 1  # a small image's taps are shared among this many tiles, whose results lie side by side
 
     def needed(self, shape: tuple[int, ...], outputs: int) -> int:
         patches = shape[0] * -(-shape[1] // self.rows) * -(-shape[2] // self.columns)
-        return -(-patches // self.patches) * -(-outputs // (self.wide + self.narrow))
+        return -(-patches // self.patches) * -(-outputs // (self.wide + self.narrow)) * self.splits
 
 
 @triton.jit
