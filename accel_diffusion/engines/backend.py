@@ -34,6 +34,7 @@ class Backend(ABC):
     cuda_graphs: bool = True
     progress: bool = True
     fp8: bool = False
+    low_memory: bool = False
 
     def build(self, submodel: Submodel, weights: WeightMap) -> Path | None:
         """Do ahead of time what `load` would do, and return the file that it will read."""

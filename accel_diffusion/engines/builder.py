@@ -32,7 +32,7 @@ class EngineBuilder:
 
     backend: a name, or one for each submodel, as in "tensorrt,vae=triton" or the same as a mapping.
     precision: "fp8" is faster and lossy.
-    low_memory: keep the text encoders' weights on the host.
+    low_memory: keep on the host the weights that are used once a request.
     slab: scratch memory to share with another builder's engines.
     """
 
@@ -64,7 +64,7 @@ class EngineBuilder:
         self._owns_slab = slab is None and (plans or (cuda_graphs and self.device.type == "cuda"))
         self.slab = Slab(self.device) if self._owns_slab else slab
         shared = self.device, self.cache, self.options, self.slab, cuda_graphs, progress, bool(precision)
-        self._backends = {name: backend_class(name)(name, *shared) for name in names}
+        self._backends = {name: backend_class(name)(name, *shared, low_memory) for name in names}
         self._maps: dict[Component, tuple[WeightMap, str]] = {}
         self._engines: WeakKeyDictionary[Engine, Component] = WeakKeyDictionary()
         others = "".join(f", {b} for {part}" for part, b in self.choices.items() if part != "default")

@@ -60,12 +60,15 @@ class WeightMap:
         sources = (torch.empty(self.component.shapes[name], device="meta") for name in recipe.sources)
         return recipe.make(*sources).to(recipe.dtype or self.dtype)
 
-    def resident(self, recipes: Mapping[str, Recipe]) -> dict[str, Tensor]:
+    def resident(self, recipes: Mapping[str, Recipe], on_host: bool = False) -> dict[str, Tensor]:
         """Tensors that keep their addresses and follow `patch`."""
         with torch.inference_mode(False):  # or only inference mode could write to them
             for key, recipe in recipes.items():
                 if key not in self._resident:
-                    self._resident[key] = recipe, self.compute(recipe).clone()
+                    self._resident[key] = (
+                        recipe,
+                        self.compute(recipe).to("cpu" if on_host else self.device, copy=True),
+                    )
                     self._locate(key)
         return {key: self._resident[key][1] for key in recipes}
 
@@ -131,7 +134,12 @@ class WeightMap:
         shapes = [self.component.shapes[name] for name in recipe.sources]
         heights = [math.prod(shape[:1]) for shape in shapes]
         matrices = all(len(shape) == 2 and tensor.shape == (sum(heights), shape[1]) for shape in shapes)
-        if matrices and recipe.dtype is None and tensor.is_contiguous():
+        if (
+            matrices
+            and recipe.dtype is None
+            and tensor.is_contiguous()
+            and tensor.device.type == self.device.type
+        ):
             numbers = torch.arange(len(tensor), dtype=torch.float32, device="cpu")
             order = recipe.make(*numbers[:, None].split(heights)).flatten()
             if torch.equal(order, numbers):

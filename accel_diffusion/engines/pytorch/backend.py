@@ -5,6 +5,7 @@ from importlib.metadata import version
 import torch
 from torch import Tensor
 
+from ...models.conditioning import Conditioning
 from ...ops.reference import Ops
 from ...weights.weight_map import WeightMap
 from ..backend import Backend, Timing
@@ -28,8 +29,10 @@ class TorchBackend(Backend):
 
     def load(self, submodel: Submodel, weights: WeightMap) -> Engine:
         def make(slab: Slab | None) -> Engine:
-            return TorchEngine(submodel, self._ops(), weights, self.device, slab)
+            return TorchEngine(submodel, self._ops(), weights, self.device, slab, on_host)
 
+        # Its keys' and values' weights are an eighth of the UNet's, and they too are used once a request.
+        on_host = self.low_memory and submodel.kind is Conditioning
         slab = self.slab if self.cuda_graphs else None
         engine = make(slab)
         engine.spawn = lambda: make(slab and Slab(self.device))

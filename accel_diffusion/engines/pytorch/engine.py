@@ -43,12 +43,18 @@ class TorchEngine(Engine):
     """With a `slab`, calls replay as CUDA graphs. Weights on another device are uploaded layer by layer."""
 
     def __init__(
-        self, submodel: Submodel, ops: Ops, weights: WeightMap, device: torch.device, slab: Slab | None = None
+        self,
+        submodel: Submodel,
+        ops: Ops,
+        weights: WeightMap,
+        device: torch.device,
+        slab: Slab | None = None,
+        on_host: bool = False,
     ) -> None:
         self.network = submodel.network(ops)
         super().__init__(submodel.name, self.network.inputs, device, weights.dtype)
-        self.tensors: Mapping[str, Tensor] = weights.resident(self.network.recipes)
-        if weights.device != device:
+        self.tensors: Mapping[str, Tensor] = weights.resident(self.network.recipes, on_host)
+        if on_host or weights.device != device:
             self.tensors, slab = Uploaded(self.tensors, device), None
         self.slab, self._limit = slab, scratch_limit(device)
         self._banded = submodel.network(BandedOps(ops, device)) if isinstance(self.network, Half) else None
