@@ -6,11 +6,12 @@ It runs apart from the tests, which put Triton in its interpreter.
 """
 
 import sys
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
 
 from accel_diffusion.ops import packing
 from accel_diffusion.ops.fused import FusedOps
@@ -23,16 +24,8 @@ class Driver:
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = lambda: capability
         self.get_current_stream = lambda device: 0
-
-
-@dataclass(frozen=True)
-class Compiler(Gpu):
-    compiled: dict = field(default_factory=dict, compare=False)
-
-    def launch(self, kernel, grid, *args, **constants):
-        overlap = {"OVERLAP": self.overlaps_launches, "launch_pdl": self.overlaps_launches}
-        binary = kernel.warmup(*args, grid=grid, **overlap, **constants)
-        self.compiled[binary.hash] = binary
+        self.compiled = []
+        self.launcher_cls = lambda source, metadata: self.compiled.append(metadata)
 
 
 def empty(*shape, dtype=torch.float16):
@@ -72,16 +65,17 @@ def launch_everything(ops, dtype):
 
 
 def compile_for(capability):
-    triton.runtime.driver.set_active(Driver(capability))
+    triton.runtime.driver.set_active(driver := Driver(capability))
     ops = FusedOps(torch.device("meta"))
-    ops.gpu = Compiler(capability, 132)
-    for dtype in [torch.float16] + [packing.FP8] * (capability >= 89):
-        launch_everything(ops, dtype)
-    return list(ops.gpu.compiled.values())
+    ops.gpu = Gpu(capability, 132)
+    dtypes = [torch.float16] + [packing.FP8] * (capability >= 89)
+    ops.rehearse(lambda: [launch_everything(ops, dtype) for dtype in dtypes])
+    return driver.compiled
 
 
 if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
-        for binary in compile_for(capability):
-            unretired = binary.asm["ptx"].count("mbarrier.init") - binary.asm["ptx"].count("mbarrier.inval")
-            print(capability, binary.name, binary.metadata.shared, unretired)
+        for kernel in compile_for(capability):
+            ptx = Path(get_cache_manager(kernel.hash).get_file(f"{kernel.name}.ptx")).read_text()
+            unretired = ptx.count("mbarrier.init") - ptx.count("mbarrier.inval")
+            print(capability, kernel.name, kernel.shared, unretired)

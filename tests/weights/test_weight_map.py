@@ -74,6 +74,15 @@ def test_any_history_gives_the_bits_of_a_fresh_load(unet, monkeypatch, device, r
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_tensors_kept_on_the_host_follow_patches_too(unet, device):
+    weights, recipes = WeightMap(unet, torch.device(device), torch.float16), recipes_of(unet, fused=True)
+    resident, layers = weights.resident(recipes, on_host=True), [random_layer(weights, 1)]
+    weights.patch(layers)
+    assert all(tensor.is_cpu for tensor in resident.values())
+    assert torch.equal(bits(resident), fresh(weights, recipes, layers).cpu())
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_thousand_swaps_leave_no_trace(unet, device):
     weights, recipes = WeightMap(unet, torch.device(device), torch.float16), recipes_of(unet, fused=True)
     resident = weights.resident(recipes)

@@ -70,12 +70,8 @@ def rehearse(work: Callable[[], object]) -> None:
         with ThreadPoolExecutor(COMPILERS) as threads:
             with triton.AsyncCompileMode(threads):
                 work()
-            launcher = triton.runtime.driver.active.launcher_cls  # it runs the C compiler
-            list(
-                threads.map(
-                    lambda kernel: launcher(kernel.src, kernel.metadata), [f.result() for f in pending]
-                )
-            )
+            launcher, kernels = triton.runtime.driver.active.launcher_cls, [f.result() for f in pending]
+            list(threads.map(lambda k: launcher(k.src, k.metadata), kernels))  # this runs the C compiler
 
     copy_context().run(compile_all)
 
