@@ -118,8 +118,8 @@ def build(kind, config, seed=0, hostile=False, device="cpu", dtype=torch.float32
     return randomise(torch.nn.Module.to(model, dtype), seed, hostile)
 
 
-def random_pipeline(configs=TINY, seed=0, hostile=False, device="cpu", dtype=torch.float32):
-    """diffusers' SDXL pipeline, with the demo model's tokenizer."""
+def random_parts(configs, seed, hostile, device, dtype):
+    """The models that `configs` names, and the demo model's tokenizer."""
     tokenizer = CLIPTokenizer.from_pretrained(DEMO / "tokenizer")
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     kinds = {
@@ -131,7 +131,14 @@ def random_pipeline(configs=TINY, seed=0, hostile=False, device="cpu", dtype=tor
     models = {
         name: build(kind, configs[name] | extra, 4 * seed + i, hostile, device, dtype)
         for i, (name, (kind, extra)) in enumerate(kinds.items())
+        if name in configs
     }
+    return models, tokenizer
+
+
+def random_pipeline(configs=TINY, seed=0, hostile=False, device="cpu", dtype=torch.float32):
+    """diffusers' SDXL pipeline."""
+    models, tokenizer = random_parts(configs, seed, hostile, device, dtype)
     scheduler = EulerDiscreteScheduler(**SDXL_SCHEDULER)
     pipe = StableDiffusionXLPipeline(
         **models, tokenizer=tokenizer, tokenizer_2=tokenizer, scheduler=scheduler, add_watermarker=False

@@ -2,10 +2,10 @@
 
 import diffusers
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DConditionModel
-from transformers import CLIPImageProcessorPil, CLIPTextModel, CLIPVisionConfig, CLIPVisionModelWithProjection
+from diffusers import AutoencoderTiny, ControlNetModel, UNet2DConditionModel
+from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModelWithProjection
 
-from .random_models import DEMO, FULL, SDXL_SCHEDULER, TINY, CLIPTokenizer, build, randomise
+from .random_models import FULL, SDXL_SCHEDULER, TINY, build, random_parts, randomise
 
 SD15_UNET = {"sample_size": 64, "cross_attention_dim": 768}  # the rest are diffusers' defaults
 FULL_SD = {
@@ -54,18 +54,8 @@ TINY_VISION = vision_config(32, 2, 2, 24, 32, 16)
 
 
 def random_sd_pipeline(configs=TINY_SD, seed=0, device="cpu", dtype=torch.float32):
-    """diffusers' SD 1.5 pipeline, with the demo model's tokenizer."""
-    tokenizer = CLIPTokenizer.from_pretrained(DEMO / "tokenizer")
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    kinds = {
-        "unet": (UNet2DConditionModel, {}),
-        "vae": (AutoencoderKL, {}),
-        "text_encoder": (CLIPTextModel, ids),
-    }
-    models = {
-        name: build(kind, configs[name] | extra, 4 * seed + i, device=device, dtype=dtype)
-        for i, (name, (kind, extra)) in enumerate(kinds.items())
-    }
+    """diffusers' SD 1.5 pipeline."""
+    models, tokenizer = random_parts(configs, seed, False, device, dtype)
     pipe = diffusers.StableDiffusionPipeline(
         **models,
         tokenizer=tokenizer,
