@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..support import interpreted
 
 INTERPRETED = tl.constexpr(interpreted())
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 COMPILERS = 12  # threads
 _rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
 
@@ -47,10 +48,14 @@ class Gpu:
     @property
     def runs_gluon(self) -> bool:
         """Gluon is experimental: its kernel is used only with the releases that it is known to suit."""
-        return self.capability == 90 and not INTERPRETED and triton.__version__.startswith("3.6.")
+        return self.capability == 90 and not INTERPRETED and triton.__version__.startswith(GLUON_RELEASES)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        constants |= {"OVERLAP": self.overlaps_launches, "launch_pdl": self.overlaps_launches}
+        constants |= {
+            "OVERLAP": self.overlaps_launches,
+            "launch_pdl": self.overlaps_launches,
+            "enable_fp_fusion": True,
+        }
         rehearsed = _rehearsed.get()
         binary = kernel.run(*args, grid=grid, warmup=rehearsed is not None, **constants)
         if rehearsed is not None and isinstance(binary, triton.FutureKernel):

@@ -8,11 +8,16 @@ from typing import Any
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
 from .gpu import aligned_strides
+
+# Each has had two names.
+fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+await_group = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 def describe(tensor: Tensor, block: list[int]) -> Any:
@@ -48,7 +53,7 @@ def advance(stage, phase, stages: gl.constexpr):
 
 @gluon.jit
 def release(drained, stage):
-    gl.thread_barrier()  # one thread arrives for all four warps
+    await_group()  # one thread arrives for all four warps
     mbarrier.arrive(drained.index(stage))
 
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .gpu import await_inputs
-from .hopper import accumulator, advance, barriers, buffers, release, retire
+from .hopper import accumulator, advance, await_group, barriers, buffers, fetch, release, retire, send
 from .tiling import apply_gates, load_scales, locate, split_tile
 
 PATCHES = gl.constexpr(2)
@@ -45,11 +45,11 @@ def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
                 mbarrier.expect(full, nbytes)
                 for part in gl.static_range(len(Weights)):
                     place = [n * outputs + part * wide, tap * channels + c]
-                    tma.async_copy_global_to_shared(Weights[part], place, full, ws[part].index(stage))
+                    fetch(Weights[part], place, full, ws[part].index(stage))
                 for p in gl.static_range(PATCHES):
                     b, i, j = corners[p]
                     corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
-                    tma.async_copy_global_to_shared(X, corner, full, xs.index(stage * PATCHES + p))
+                    fetch(X, corner, full, xs.index(stage * PATCHES + p))
                 stage, phase = advance(stage, phase, filled.shape[0])
 
 
@@ -115,9 +115,7 @@ def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr):
             mbarrier.expect(arrived.index(p), Ys[0].block_type.nbytes // wide * span)
             for part in gl.static_range(parts):
                 corner = [b, i, j, n * span + part * wide]
-                tma.async_copy_global_to_shared(
-                    Residuals[part], corner, arrived.index(p), staging[part].index(p)
-                )
+                fetch(Residuals[part], corner, arrived.index(p), staging[part].index(p))
         biases, weight_scales = (), ()
         for part in gl.static_range(parts):
             biases += (_per_channel(Bias, n * span + part * wide, outputs, ws[part].shape[1], 0.0),)
@@ -156,10 +154,10 @@ def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr):
                     y *= _spread(shrink, y, 1)
             out.store(y.to(out.dtype))
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        await_group()
         for part in gl.static_range(parts):
             corner = [b, i, j, (n * span + part * wide) // fold]
-            tma.async_copy_shared_to_global(Ys[part], corner, staging[part].index(p))
+            send(Ys[part], corner, staging[part].index(p))
     tma.store_wait(0)
 
 
