@@ -130,6 +130,9 @@ class GroupNorm(Norm):
     def __call__(self, w: Tensors, x: Tensor, shift: Tensor | None = None, fp8: bool = False) -> Tensor:
         return self.ops.group_norm(x, self.tensors(w), self.groups, self.eps, self.silu, shift, fp8)
 
+    def joining(self, w: Tensors, x: Tensor, skip: Tensor, fp8: bool) -> tuple[Tensor, Tensor]:
+        return self.ops.concat_norm(x, skip, self.tensors(w), self.groups, self.eps, fp8)
+
 
 class Resnet:
     """`conv1`'s bias is not applied here: it arrives in `shift`, with the time embedding if there is one."""
@@ -141,8 +144,12 @@ class Resnet:
         self.conv2 = Conv(scope, "conv2", fp8=fp8)
         self.shortcut = Conv(scope, "conv_shortcut") if scope.has("conv_shortcut.weight") else None
 
-    def __call__(self, w: Tensors, x: Tensor, shift: Tensor) -> Tensor:
-        h = self.conv1(w, self.norm1(w, x, fp8=self.conv1.fp8))
+    def __call__(self, w: Tensors, x: Tensor, shift: Tensor, skip: Tensor | None = None) -> Tensor:
+        if skip is None:
+            h = self.norm1(w, x, fp8=self.conv1.fp8)
+        else:
+            x, h = self.norm1.joining(w, x, skip, self.conv1.fp8)
+        h = self.conv1(w, h)
         h = self.norm2(w, h, shift, fp8=self.conv2.fp8)
         return self.conv2(w, h, self.shortcut(w, x) if self.shortcut else x)
 

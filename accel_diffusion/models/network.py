@@ -37,7 +37,7 @@ class Dim:
         return math.ceil(sizes[self.base] * self.factor)
 
 
-BATCH, HEIGHT, WIDTH, TOKENS, STEPS = map(Dim, ("batch", "height", "width", "tokens", "steps"))
+BATCH, TOKENS, STEPS = map(Dim, ("batch", "tokens", "steps"))
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,7 @@ class UNet(Network):
 
         def ascend(x: Tensor, stages: list[Stage]) -> Tensor:
             for stage in stages:
-                x = stage(w, self.ops.concat(x, skips.pop()), conditions)
+                x = stage(w, x, conditions, skips.pop())
             return x
 
         if self.shallow:

@@ -100,6 +100,6 @@ class Stage:
             Transformer(attention, groups, heads, context) if attention.has("norm.weight") else None
         )
 
-    def __call__(self, w: Tensors, x: Tensor, conditions: Conditions) -> Tensor:
-        x = self.resnet(w, x, conditions.time[:, self.columns])
+    def __call__(self, w: Tensors, x: Tensor, conditions: Conditions, skip: Tensor | None = None) -> Tensor:
+        x = self.resnet(w, x, conditions.time[:, self.columns], skip)
         return self.transformer(w, x, conditions) if self.transformer else x

@@ -90,7 +90,13 @@ class FusedOps(Ops):
         shift: Tensor | None = None,
         fp8: bool = False,
     ) -> Activation:
-        return _image(group_norm(self.gpu, _pixels(x), norm, groups, eps, silu, shift, fp8))
+        return _image(group_norm(self.gpu, _pixels(x), norm, groups, eps, silu, shift, fp8)[1])
+
+    def concat_norm(
+        self, x: Tensor, skip: Tensor, norm: Affine, groups: int, eps: float, fp8: bool = False
+    ) -> tuple[Tensor, Activation]:
+        joined, y = group_norm(self.gpu, _pixels(x), norm, groups, eps, True, None, fp8, _pixels(skip))
+        return _image(joined), _image(y)
 
     def conv(self, x: Activation, layer: Affine, residual: Tensor | None = None) -> Tensor:
         x, residual, side = _pixels(x), _pixels(residual), layer.weight.shape[-1]
@@ -126,9 +132,6 @@ class FusedOps(Ops):
             phase = Affine(layer.phases[i, j], layer.bias)
             self._multiply(tile, _pixels(x), phase, y[:, i::2, j::2], corner=(i - 1, j - 1))
         return _image(y)
-
-    def concat(self, x: Tensor, skip: Tensor) -> Tensor:
-        return _image(torch.cat([_pixels(x), _pixels(skip)], dim=-1))
 
     def _multiply(
         self,

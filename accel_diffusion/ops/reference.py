@@ -71,6 +71,13 @@ class Ops:
         y = F.group_norm(x.contiguous(), groups, norm.weight, norm.bias, eps)
         return F.silu(y) if silu else y
 
+    def concat_norm(
+        self, x: Tensor, skip: Tensor, norm: Affine, groups: int, eps: float, fp8: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`x` joined by a skip connection, and its group norm with SiLU."""
+        joined = torch.cat([x, skip], dim=1)
+        return joined, self.group_norm(joined, norm, groups, eps, True, fp8=fp8)
+
     def conv(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:
         """A 1x1 or 3x3 convolution that keeps the size."""
         y = F.conv2d(x, layer.weight, layer.bias, padding=layer.weight.shape[-1] // 2)
@@ -85,9 +92,6 @@ class Ops:
         """Nearest resize to `size`, which is twice that of `x` or one less, then a 3x3 convolution."""
         doubled = F.interpolate(x, scale_factor=2.0, mode="nearest")
         return self.conv(doubled.narrow(2, 0, size[0]).narrow(3, 0, size[1]), layer)
-
-    def concat(self, x: Tensor, skip: Tensor) -> Tensor:
-        return torch.cat([x, skip], dim=1)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

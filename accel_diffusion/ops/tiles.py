@@ -11,7 +11,7 @@ from .kernels.gpu import Gpu
 from .kernels.tiling import Tile
 
 HOPPER = 90
-SHARED_BYTES = 225 << 10  # Hopper's, less room for barriers and biases
+SHARED_BYTES = 226 << 10  # Hopper's, less room for barriers
 # (pixels in each of two patches, wide, narrow): the share of the best tile's speed that it reaches
 HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64, 128, 0): 0.85}
 CONVOLUTION_TILES = {(64, 256, 64): 1.0}  # its staged output leaves too little room for short products
@@ -22,9 +22,10 @@ WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library
 
 
 def hopper_tile(pixels: int, wide: int, narrow: int, side: int, fp8: bool, gated: bool) -> Tile:
-    """With as many stages as fit beside the staged output."""
-    out_bytes = (0.5 if fp8 else 1) if gated else 2
-    room = (SHARED_BYTES - int(2 * pixels * (wide + narrow) * out_bytes)) // (2 * pixels + wide + narrow)
+    """With as many stages as fit beside each patch's staged output, biases and scales."""
+    span, out_bytes = wide + narrow, (0.5 if fp8 else 1) if gated else 2
+    desk = int(pixels * span * out_bytes) + 4 * (2 * (span + pixels) if fp8 else span)
+    room = (SHARED_BYTES - 2 * desk) // (2 * pixels + span)
     depth, rows = 128 if room >= 3 * 128 else 64, 1 if side == 1 else 8
     return Tile(rows, pixels // rows, 2, wide, narrow, min(8, room // depth), depth)
 

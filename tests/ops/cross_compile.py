@@ -45,6 +45,7 @@ def launch_everything(ops, dtype):
     ops.linear_norm(h, layer(1280, 5120, dtype=dtype), tokens, layer(1280), 1e-5, fp8)
     h = ops.group_norm(image, layer(320), 32, 1e-5, True, empty(2, 320), fp8)
     ops.conv(h, layer(320, 320, 3, 3, dtype=dtype), image)
+    ops.concat_norm(image, image, layer(640), 32, 1e-5, fp8)
     if fp8:
         for keys in (77, 1024):
             pair = [empty(2, keys, 1280)] * 2

@@ -163,6 +163,18 @@ def test_group_norm(seed, one_pass):
     check("group_norm", *args, dtype=packing.FP8 if fp8 else dtype)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("own", "skipped", "height"), [(64, 16, 45), (128, 192, 23), (48, 32, 45), (64, 64, 1)]
+)
+def test_concat_norm(own, skipped, height, fp8):
+    images = randn(2, own, height, 13, mean=3), randn(2, skipped, height, 13, scale=4)
+    args = *images, layer(own + skipped), 4, 1e-5, fp8
+    (joined, y), (whole, expected) = FUSED.concat_norm(*args), REFERENCE.concat_norm(*map(exact, args))
+    assert torch.equal(exact(joined), whole)
+    assert relative_error(exact(y), expected) < TOLERANCE[packing.FP8 if fp8 else torch.float16]
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "head"),
     [(1, 1, 1, 64), (70, 77, 2, 64), (65, 80, 3, 40), (70, 81, 2, 64), (130, 256, 1, 32), (67, 231, 2, 40)],

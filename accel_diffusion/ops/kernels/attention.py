@@ -54,12 +54,11 @@ def _absorb(q, K, V, b, head, start, keys, scale, peak, mass, total, MASKED: tl.
         scores = tl.where((start + tl.arange(0, count) < keys)[None, :], scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    v = V.load([b, start, head]).reshape(count, size)
-    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
-    return new_peak, mass * decay + tl.sum(weights, 1), total
+    total, mass, weights = total * decay[:, None], mass * decay + tl.sum(weights, 1), weights.to(q.dtype)
+    return new_peak, mass, tl.dot(weights, V.load([b, start, head]).reshape(count, size), total)
 
 
-@triton.jit(do_not_specialize=["tokens", "keys", "reach_stride"])
+@triton.jit(do_not_specialize=["tokens", "keys"])
 def _attention(
     Q, K, V, KTail, VTail, Y, YScale, Reach, reach_stride, tokens, keys, scale,
     WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
@@ -103,7 +102,7 @@ def attention(
     return result
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "reach_stride"])
+@triton.jit(do_not_specialize=["queries", "keys"])
 def _short_attention(
     Q, K, V, Y, YScale, Reach, reach_stride, queries, keys, scale, q_batch, q_token, kv_batch, kv_token,
     HEAD: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
@@ -180,7 +179,7 @@ def wide_attention(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             )
             weights = torch.empty_like(scores, dtype=q.dtype)
             gpu.launch(
-                _softmax, (len(scores),), scores, weights, keys, k.shape[1], scale, BLOCK=4096, num_warps=8
+                _softmax, (len(scores),), scores, weights, keys, k.shape[1], scale, BLOCK=8192, num_warps=16
             )
             torch.mm(weights, v[b], out=out)
             del scores, weights

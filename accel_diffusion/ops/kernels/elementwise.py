@@ -51,7 +51,7 @@ def _gate(X, Y, rows, width, OVERLAP: tl.constexpr):
     row, column, inside = _block(rows, width)
     X += 2 * row * width + column // GATE_RUN * (2 * GATE_RUN) + column % GATE_RUN
     await_inputs(OVERLAP)
-    y = tl.load(X, inside).to(tl.float32) * gelu(tl.load(X + GATE_RUN, inside).to(tl.float32))
+    y = tl.load(X, inside).to(tl.float32) * gelu(tl.load(X + GATE_RUN, inside).to(tl.float32), False)
     tl.store(Y + row * width + column, y.to(Y.dtype.element_ty), inside)
 
 

@@ -96,6 +96,6 @@ def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Every kernel's first act. It may have started before the results of the one before it were visible."""
+    """A kernel may start before the results of the one before it are visible. Until here, read only weights."""
     if OVERLAP:
         gdc_wait()

@@ -15,6 +15,8 @@ from .gpu import Gpu, Scaled, await_inputs
 from .tiling import FP8_MAX
 
 CHANNELS, PIXELS = tl.constexpr(64), tl.constexpr(64)  # one block
+SUMMED, LOADS = tl.constexpr(128), tl.constexpr(8)  # pixels at a time, and the loads in flight for them
+RESIDENT = 4  # programs that sum on each multiprocessor
 HELD = tl.constexpr(16384)  # a group of up to this many values takes one pass
 
 
@@ -23,23 +25,33 @@ def _silu(x):
     return tl.fdiv(x, 1 + tl.exp(-x))
 
 
-@triton.jit(do_not_specialize=["pixels", "run"])
-def _sum(X, Sums, pixels, channels, run, OVERLAP: tl.constexpr):
-    """Sums[batch, runs, 2, channels]: the sum and the sum of squares."""
-    part, b = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    X += b * pixels * channels + channel[None, :]
+@triton.jit(do_not_specialize=["pixels"])
+def _sum(X, Skip, Joined, Sums, pixels, channels, split, OVERLAP: tl.constexpr):
+    """Sums[batch, runs, 2, channels]: the sum and the sum of squares.
+
+    With a `Skip`, the channels from `split` on are its own, and all of them are copied to `Joined`.
+    """
+    run, b, first = tl.program_id(1), tl.program_id(2).to(tl.int64), tl.program_id(0) * CHANNELS
+    channel, stride = first + tl.arange(0, CHANNELS), split
+    if Skip is not None:
+        X, stride = tl.where(first < split, X, Skip - split), tl.where(first < split, split, channels - split)
+    X += b * pixels * stride + channel[None, :]
     await_inputs(OVERLAP)
     pivot = tl.load(X, (channel < channels)[None, :], 0.0).to(tl.float32)
-    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    total = tl.zeros((SUMMED // LOADS, CHANNELS), tl.float32)
     squares = total
-    for start in range(part * run, tl.minimum((part + 1) * run, pixels), PIXELS):
-        pixel = (start + tl.arange(0, PIXELS))[:, None].to(tl.int64)
+    # Backwards: the image's end is still in the cache, and `_apply` will find its start there.
+    blocks = tl.cdiv(pixels, SUMMED)
+    for back in range(run, blocks, tl.num_programs(1)):
+        pixel = (tl.arange(0, SUMMED) + (blocks - 1 - back) * SUMMED)[:, None].to(tl.int64)
         inside = (pixel < pixels) & (channel < channels)[None, :]
-        x = tl.where(inside, tl.load(X + pixel * channels, inside).to(tl.float32) - pivot, 0.0)
-        total += x
-        squares += x * x
-    Sums += (b * tl.num_programs(1) + part) * 2 * channels + channel
+        x = tl.load(X + pixel * stride, inside)
+        if Skip is not None:
+            tl.store(Joined + (b * pixels + pixel) * channels + channel[None, :], x, inside)
+        apart = tl.where(inside, x.to(tl.float32) - pivot, 0.0).reshape(LOADS, SUMMED // LOADS, CHANNELS)
+        total += tl.sum(apart, 0)
+        squares += tl.sum(apart * apart, 0)
+    Sums += (b * tl.num_programs(1) + run) * 2 * channels + channel
     tl.store(Sums, tl.sum(total, 0), channel < channels)
     tl.store(Sums + channels, tl.sum(squares, 0), channel < channels)
 
@@ -127,15 +139,27 @@ def _whole(
 
 
 def group_norm(
-    gpu: Gpu, x: Tensor, norm: Affine, groups: int, eps: float, silu: bool, shift: Tensor | None, fp8: bool
-) -> Tensor | Scaled:
-    """`x` is contiguous [batch, height, width, channels]."""
-    batch, height, width, channels = x.shape
-    pixels, across = height * width, triton.cdiv(channels, CHANNELS.value)
-    y = torch.empty_like(x, dtype=packing.FP8 if fp8 else None)
+    gpu: Gpu,
+    x: Tensor,
+    norm: Affine,
+    groups: int,
+    eps: float,
+    silu: bool,
+    shift: Tensor | None,
+    fp8: bool,
+    skip: Tensor | None = None,
+) -> tuple[Tensor, Tensor | Scaled]:
+    """`x` with any `skip`'s channels after its own, and the norm of that. Both are contiguous, channels last."""
+    batch, height, width, split = x.shape
+    pixels, channels = height * width, split + (0 if skip is None else skip.shape[3])
+    lanes, across = triton.next_power_of_2(channels // groups), triton.cdiv(channels, CHANNELS.value)
+    one_pass = pixels * lanes <= HELD.value and not fp8
+    if skip is not None and (one_pass or split % CHANNELS.value):
+        x, skip, split = torch.cat([x, skip], dim=3), None, channels
+    joined = x if skip is None else x.new_empty(batch, height, width, channels)
+    y = torch.empty_like(joined, dtype=packing.FP8 if fp8 else None)
     shift_stride = 0 if shift is None or len(shift) == 1 else shift.stride(0)
-    lanes = triton.next_power_of_2(channels // groups)
-    if pixels * lanes <= HELD.value and not fp8:
+    if one_pass:
         shape = {"WIDTH": channels, "SIZE": channels // groups, "LANES": lanes}
         gpu.launch(
             _whole,
@@ -151,29 +175,54 @@ def group_norm(
             SILU=silu,
             num_warps=16,
         )
-        return y
+        return x, y
 
-    blocks = triton.cdiv(pixels, PIXELS.value)
-    run = PIXELS.value * triton.cdiv(blocks * across * batch, 4 * gpu.multiprocessors)
-    runs = triton.cdiv(pixels, run)
+    blocks = triton.cdiv(pixels, SUMMED.value)
+    runs = triton.cdiv(
+        blocks, triton.cdiv(blocks, max(1, RESIDENT * gpu.multiprocessors // (across * batch)))
+    )
 
     def floats(*shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.float32)
 
     sums, lines = floats(batch, runs, 2, channels), floats(batch, 2, channels)
     reach, scale = (floats(batch, groups), floats(batch)) if fp8 else (None, None)
-    gpu.launch(_sum, (across, runs, batch), x, sums, pixels, channels, run, num_warps=8)
+    gpu.launch(
+        _sum,
+        (across, runs, batch),
+        x,
+        skip,
+        None if skip is None else joined,
+        sums,
+        pixels,
+        channels,
+        split,
+        maxnreg=128,
+    )
     gpu.launch(
         _combine,
         (groups, batch),
-        *(x, sums, shift, norm.weight, norm.bias, lines, reach, pixels, channels, runs, shift_stride, eps),
+        *(
+            joined,
+            sums,
+            shift,
+            norm.weight,
+            norm.bias,
+            lines,
+            reach,
+            pixels,
+            channels,
+            runs,
+            shift_stride,
+            eps,
+        ),
         GROUP=16 if channels // groups <= 16 else max(128, triton.next_power_of_2(channels // groups)),
     )
     gpu.launch(
         _apply,
-        (across * blocks, batch),
-        *(x, lines, reach, y, scale, pixels, channels, groups),
+        (across * triton.cdiv(pixels, PIXELS.value), batch),
+        *(joined, lines, reach, y, scale, pixels, channels, groups),
         SILU=silu,
         GROUPS=triton.next_power_of_2(groups),
     )
-    return y if scale is None else Scaled(y, scale, x.dtype)
+    return joined, y if scale is None else Scaled(y, scale, x.dtype)

@@ -1,4 +1,4 @@
-"""Gluon's plumbing. One warp fetches into a ring of shared-memory stages; groups of four compute.
+"""Gluon's plumbing. Warps with different roles pass shared-memory buffers through barriers.
 
 Gluon has no interpreter: only a GPU can check its values.
 """
@@ -31,6 +31,11 @@ def buffers(descriptor, count: gl.constexpr):
 
 
 @gluon.jit
+def floats(count: gl.constexpr, length: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [count, length], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def barriers(count: gl.constexpr, arrivals: gl.constexpr):
     ring = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):
@@ -52,9 +57,9 @@ def advance(stage, phase, stages: gl.constexpr):
 
 
 @gluon.jit
-def release(drained, stage):
-    await_group()  # one thread arrives for all four warps
-    mbarrier.arrive(drained.index(stage))
+def signal(ring, index):
+    await_group()  # one thread arrives for all the warps of this role
+    mbarrier.arrive(ring.index(index))
 
 
 @gluon.constexpr_function

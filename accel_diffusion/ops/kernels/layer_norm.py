@@ -22,6 +22,12 @@ def _layer_norm(
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, RUN)[None, :]
     place = token.to(tl.int64) * WIDTH + lane
+    weights, biases = (), ()
+    if Weight is not None:
+        for start in tl.static_range(0, WIDTH, RUN):
+            channel = tl.broadcast_to(start + lane, (ROWS, RUN))
+            weights += (tl.load(Weight + channel, channel < WIDTH, 0.0),)
+            biases += (tl.load(Bias + channel, channel < WIDTH, 0.0),)
     await_inputs(OVERLAP)
     xs, total = (), tl.zeros((ROWS, RUN), tl.float32)
     for start in tl.static_range(0, WIDTH, RUN):
@@ -37,18 +43,15 @@ def _layer_norm(
             apart = tl.where(start + lane < WIDTH, xs[start // RUN] - mean, 0.0)
             squares += apart * apart
         ys, slope = (), tl.rsqrt(tl.sum(squares, 1)[:, None] / WIDTH + eps)
-        for start in tl.static_range(0, WIDTH, RUN):
-            channel = tl.broadcast_to(start + lane, (ROWS, RUN))
-            weight = tl.load(Weight + channel, channel < WIDTH, 0.0).to(tl.float32)
-            bias = tl.load(Bias + channel, channel < WIDTH, 0.0).to(tl.float32)
-            ys += ((xs[start // RUN] - mean) * slope * weight + bias,)
+        for part in tl.static_range(len(xs)):
+            ys += ((xs[part] - mean) * slope * weights[part].to(tl.float32) + biases[part].to(tl.float32),)
     shrink = 1.0
     if YScale is not None:  # by the token's length, which bounds every value and every product with it
         squares = tl.zeros_like(total)
         for part in tl.static_range(len(ys)):
             squares += ys[part] * ys[part]
         scale = tl.sqrt(tl.sum(squares, 1)[:, None] + 1e-20) / FP8_MAX
-        tl.store(YScale + token + lane, scale, (token < tokens) & (lane == 0))
+        tl.store(YScale + token, scale, token < tokens)
         shrink = 1 / scale
     for start in tl.static_range(0, WIDTH, RUN):
         inside = (token < tokens) & (start + lane < WIDTH)

@@ -43,7 +43,7 @@ def _matmul(
         if Residual is not None:
             y += Residual.load([b, i, j, n * span]).reshape(y.shape).to(tl.float32)
         if fold == 2:
-            y = apply_gates(y)
+            y = apply_gates(y, XScale is not None)
             if XScale is not None:
                 y *= shrink[:, None]
         Y.store([b, i, j, n * span // fold], y.to(Y.dtype).reshape(Y.block_shape))

@@ -1,6 +1,7 @@
-"""The matrix product on Hopper, in Gluon: each of two groups of warps multiplies one patch.
+"""The matrix product on Hopper, in Gluon. A tile is two patches, and its warps have three roles.
 
-The fetcher runs ahead across tiles, so the next tile is waiting when a group has stored the last.
+The fetcher fills a ring of stages, and runs ahead across tiles. Each patch has a group of four warps that
+multiplies, and one warp that serves it: the group then never waits for global memory.
 """
 
 import triton.experimental.gluon.language as gl
@@ -9,10 +10,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .gpu import await_inputs
-from .hopper import accumulator, advance, await_group, barriers, buffers, fetch, release, retire, send
+from .hopper import accumulator, advance, await_group, barriers, buffers, fetch, floats, retire, send, signal
 from .tiling import apply_gates, load_scales, locate, split_tile
 
 PATCHES = gl.constexpr(2)
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of a lone warp
 
 
 @gluon.jit
@@ -25,8 +27,8 @@ def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
     xs, ws, filled, drained = ring
     _, height, width, channels, _, top, left, down, across, taps = sizes
     wide: gl.constexpr = Weights[0].block_shape[0]
-    outputs: gl.constexpr = wide + Weights[len(Weights) - 1].block_shape[0] * (len(Weights) - 1)
-    nbytes: gl.constexpr = PATCHES * X.block_type.nbytes + Weights[0].block_type.nbytes // wide * outputs
+    span: gl.constexpr = wide + Weights[len(Weights) - 1].block_shape[0] * (len(Weights) - 1)
+    nbytes: gl.constexpr = PATCHES * X.block_type.nbytes + Weights[0].block_type.nbytes // wide * span
     stage, phase = 0, 1
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         m, n = split_tile(tile, down, across)
@@ -37,20 +39,65 @@ def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
         corners = ()
         for p in gl.static_range(PATCHES):
             corners += (locate(m * PATCHES + p, height, width, X.block_shape[1], X.block_shape[2]),)
-        await_inputs(OVERLAP)  # the other warps touch memory only after these loads have arrived
+        await_inputs(OVERLAP)
         for c in range(0, channels, X.block_shape[3]):
             for tap in range(first, first + (taps if SIDE == 3 else SIDE * SIDE)):
                 full = filled.index(stage)
                 mbarrier.wait(drained.index(stage), phase)
                 mbarrier.expect(full, nbytes)
                 for part in gl.static_range(len(Weights)):
-                    place = [n * outputs + part * wide, tap * channels + c]
+                    place = [n * span + part * wide, tap * channels + c]
                     fetch(Weights[part], place, full, ws[part].index(stage))
                 for p in gl.static_range(PATCHES):
                     b, i, j = corners[p]
                     corner = [b, i + top + tap // SIDE, j + left + tap % SIDE, c]
                     fetch(X, corner, full, xs.index(stage * PATCHES + p))
                 stage, phase = advance(stage, phase, filled.shape[0])
+
+
+@gluon.jit
+def _lay_out(Values, first, outputs, vector):
+    if Values is not None:
+        channel = first + gl.arange(0, vector.shape[0], LANES)
+        vector.store(gl.load(Values + channel, channel < outputs, 0.0).to(gl.float32))
+
+
+@gluon.jit
+def _serve(p, Ys, Residuals, desk, sizes, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, OVERLAP: gl.constexpr):  # fmt: skip
+    """Put on the desk all that the end of a patch needs, then send the result that the group leaves there."""
+    staging, biases, weight_scales, by_pixel, ready, staged = desk
+    batch, height, width, _, outputs, _, _, down, across, _ = sizes
+    wide: gl.constexpr = biases[0].shape[1]
+    span: gl.constexpr = wide + biases[len(Ys) - 1].shape[1] * (len(Ys) - 1)
+    fold: gl.constexpr = wide // Ys[0].block_shape[3]  # 2 for GEGLU
+    phase = 0
+    await_inputs(OVERLAP)
+    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        m, n = split_tile(tile, down, across)
+        b, i, j = locate(m * PATCHES + p, height, width, Ys[0].block_shape[1], Ys[0].block_shape[2])
+        for part in gl.static_range(len(Ys)):
+            _lay_out(Bias, n * span + part * wide, outputs, biases[part].index(p))
+            _lay_out(WeightScale, n * span + part * wide, outputs, weight_scales[part].index(p))
+        if XScale is not None:
+            token = j + gl.arange(0, by_pixel.shape[1], LANES)
+            scale, shrink = load_scales(XScale, YScale, b, token, batch, width, n == 0, SIDE)
+            by_pixel.index(2 * p).store(scale)
+            by_pixel.index(2 * p + 1).store(shrink)
+        tma.store_wait(0)
+        if len(Residuals) == 0:
+            signal(ready, p)
+        else:
+            await_group()
+            mbarrier.expect(ready.index(p), Ys[0].block_type.nbytes // wide * span)
+            for part in gl.static_range(len(Ys)):
+                corner = [b, i, j, n * span + part * wide]
+                fetch(Residuals[part], corner, ready.index(p), staging[part].index(p))
+
+        mbarrier.wait(staged.index(p), phase)
+        for part in gl.static_range(len(Ys)):
+            send(Ys[part], [b, i, j, (n * span + part * wide) // fold], staging[part].index(p))
+        phase ^= 1
+    tma.store_wait(0)
 
 
 @gluon.jit
@@ -74,91 +121,55 @@ def _issue(ring, stage, phase, totals, add, p):
 
 
 @gluon.jit
-def _per_channel(Values, first, outputs, width: gl.constexpr, absent: gl.constexpr):
-    channel = first + gl.arange(0, width, gl.BlockedLayout([2], [32], [4], [0]))
-    if Values is None:
-        return gl.full([width], absent, gl.float32, channel.type.layout)
-    else:
-        return gl.load(Values + channel, channel < outputs, 0.0)
+def _spread(vector, like, axis: gl.constexpr):
+    return vector.load(gl.SliceLayout(axis, like.type.layout)).expand_dims(axis)
 
 
 @gluon.jit
-def _spread(values, like, axis: gl.constexpr):
-    return gl.convert_layout(values, gl.SliceLayout(axis, like.type.layout)).to(gl.float32).expand_dims(axis)
-
-
-@gluon.jit
-def _multiply(p, work, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr):
-    Ys, Residuals, ring, staging, arrived, sizes = work
+def _multiply(p, ring, desk, tiles, steps, BIAS: gl.constexpr, RESIDUAL: gl.constexpr):
     xs, ws, filled, drained = ring
-    batch, height, width, channels, outputs, _, _, down, across, taps = sizes
-    steps = taps * gl.cdiv(channels, xs.shape[4])
-    parts: gl.constexpr = len(ws)
-    pixels: gl.constexpr = xs.shape[2] * xs.shape[3]
-    wide: gl.constexpr = ws[0].shape[1]
-    span: gl.constexpr = wide + ws[parts - 1].shape[1] * (parts - 1)
-    fold: gl.constexpr = wide // Ys[0].block_shape[3]  # 2 for GEGLU
-    stage, phase, residual_phase = 0, 0, 0
-    for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
+    staging, biases, weight_scales, by_pixel, ready, staged = desk
+    fp8: gl.constexpr = xs.dtype.primitive_bitwidth == 8
+    stage, phase, desk_phase = 0, 0, 0
+    for _tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         totals = ()
-        for part in gl.static_range(parts):
+        for part in gl.static_range(len(ws)):
             totals += (
-                gl.full([pixels, ws[part].shape[1]], 0, gl.float32, accumulator(ws[part].shape[1], xs.dtype)),
+                gl.full(
+                    [by_pixel.shape[1], ws[part].shape[1]],
+                    0,
+                    gl.float32,
+                    accumulator(ws[part].shape[1], xs.dtype),
+                ),
             )
         totals = _issue(ring, stage, phase, totals, False, p)
-
-        # Ask now for all that the end of the tile needs, while the first products run.
-        m, n = split_tile(tile, down, across)
-        b, i, j = locate(m * PATCHES + p, height, width, xs.shape[2], xs.shape[3])
-        tma.store_wait(0)
-        if len(Residuals) > 0:
-            mbarrier.expect(arrived.index(p), Ys[0].block_type.nbytes // wide * span)
-            for part in gl.static_range(parts):
-                corner = [b, i, j, n * span + part * wide]
-                fetch(Residuals[part], corner, arrived.index(p), staging[part].index(p))
-        biases, weight_scales = (), ()
-        for part in gl.static_range(parts):
-            biases += (_per_channel(Bias, n * span + part * wide, outputs, ws[part].shape[1], 0.0),)
-            weight_scales += (
-                _per_channel(WeightScale, n * span + part * wide, outputs, ws[part].shape[1], 1.0),
-            )
-        if XScale is not None:
-            token = j + gl.arange(0, pixels, gl.SliceLayout(1, accumulator(wide, xs.dtype)))
-            scale, shrink = load_scales(XScale, YScale, b, token, batch, width, n == 0, SIDE)
-
         for _step in range(1, steps):
             previous = stage
             stage, phase = advance(stage, phase, filled.shape[0])
             totals = _issue(ring, stage, phase, totals, True, p)
-            release(drained, previous)
+            signal(drained, previous)
+        mbarrier.wait(ready.index(p), desk_phase)
         totals = _settle(totals, 0)
-        release(drained, stage)
+        signal(drained, stage)
         stage, phase = advance(stage, phase, filled.shape[0])
 
-        if len(Residuals) > 0:
-            mbarrier.wait(arrived.index(p), residual_phase)
-            residual_phase ^= 1
-        for part in gl.static_range(parts):
+        for part in gl.static_range(len(ws)):
             y, out = totals[part], _as_matrix(staging[part].index(p))
-            if XScale is not None:
-                y *= _spread(scale, y, 1) * _spread(weight_scales[part], y, 0)
-            if Bias is not None:
-                y += _spread(biases[part], y, 0)
-            if len(Residuals) > 0:
+            if fp8:
+                y *= _spread(by_pixel.index(2 * p), y, 1) * _spread(weight_scales[part].index(p), y, 0)
+            if BIAS:
+                y += _spread(biases[part].index(p), y, 0)
+            if RESIDUAL:
                 y += out.load(y.type.layout).to(gl.float32)
-            if fold == 2:
-                y = gl.convert_layout(
-                    apply_gates(y), accumulator(out.shape[1], xs.dtype), assert_trivial=True
-                )
-                if XScale is not None:
-                    y *= _spread(shrink, y, 1)
+            if out.shape[1] < y.shape[1]:
+                y = apply_gates(y, fp8)
+                y = gl.convert_layout(y, accumulator(out.shape[1], xs.dtype), assert_trivial=True)
+                if fp8:
+                    y *= _spread(by_pixel.index(2 * p + 1), y, 1)
             out.store(y.to(out.dtype))
         hopper.fence_async_shared()
-        await_group()
-        for part in gl.static_range(parts):
-            corner = [b, i, j, (n * span + part * wide) // fold]
-            send(Ys[part], corner, staging[part].index(p))
-    tma.store_wait(0)
+        signal(staged, p)
+        desk_phase ^= 1
 
 
 @gluon.jit
@@ -181,23 +192,31 @@ def matmul_hopper(
     across = gl.cdiv(outputs, W.block_shape[0] + (0 if WNarrow is None else WNarrow.block_shape[0]))
     down = gl.cdiv(batch * gl.cdiv(height, X.block_shape[1]) * gl.cdiv(width, X.block_shape[2]), PATCHES)
     sizes = (batch, height, width, channels, outputs, top, left, down, across, taps)
+    tiles, steps = down * across, taps * gl.cdiv(channels, X.block_shape[3])
 
-    ws, staging = (), ()
+    ws, staging, biases, weight_scales = (), (), (), ()
     for part in gl.static_range(len(Weights)):
         ws += (buffers(Weights[part], STAGES),)
         staging += (buffers(Ys[part], PATCHES),)
+        biases += (floats(PATCHES, Weights[part].block_shape[0]),)  # what goes unused takes no room
+        weight_scales += (floats(PATCHES, Weights[part].block_shape[0]),)
+    by_pixel = floats(2 * PATCHES, X.block_shape[1] * X.block_shape[2])  # see `load_scales`
     ring = (buffers(X, STAGES * PATCHES), ws, barriers(STAGES, 1), barriers(STAGES, PATCHES))
-    work = (Ys, Residuals, ring, staging, barriers(PATCHES, 1), sizes)
+    desk = (staging, biases, weight_scales, by_pixel, barriers(PATCHES, 1), barriers(PATCHES, 1))
     hopper.fence_async_shared()
+    first, second = gl.to_tensor(0), gl.to_tensor(1)
     gl.warp_specialize(
         [
-            (_multiply, (gl.to_tensor(0), work, XScale, WeightScale, Bias, YScale, SIDE)),
-            (_multiply, (gl.to_tensor(1), work, XScale, WeightScale, Bias, YScale, SIDE)),
+            (_multiply, (first, ring, desk, tiles, steps, Bias is not None, Residual is not None)),
+            (_multiply, (second, ring, desk, tiles, steps, Bias is not None, Residual is not None)),
             (_fetch, (X, Weights, ring, sizes, SIDE, OVERLAP)),
+            (_serve, (first, Ys, Residuals, desk, sizes, XScale, WeightScale, Bias, YScale, SIDE, OVERLAP)),
+            (_serve, (second, Ys, Residuals, desk, sizes, XScale, WeightScale, Bias, YScale, SIDE, OVERLAP)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1, 1, 1],
+        [232, 40, 40, 40],
     )
     retire(ring[2])
     retire(ring[3])
-    retire(work[4])
+    retire(desk[4])
+    retire(desk[5])

@@ -48,8 +48,11 @@ def split_tile(tile, down, across):
 @triton.jit
 def locate(patch, height, width, rows: tl.constexpr, columns: tl.constexpr):
     """A patch's image, and its first row and column."""
-    down, across = (height + rows - 1) // rows, (width + columns - 1) // columns
-    return patch // (down * across), patch // across % down * rows, patch % across * columns
+    if rows == 1:  # a linear, whose first loads need not wait for three divisions
+        return patch * 0, patch * 0, patch * columns
+    else:
+        down, across = (height + rows - 1) // rows, (width + columns - 1) // columns
+        return patch // (down * across), patch // across % down * rows, patch % across * columns
 
 
 @triton.jit
@@ -64,10 +67,13 @@ def load_scales(XScale, YScale, b, token, batch, width, writes, SIDE: tl.constex
 
 
 @triton.jit
-def gelu(x):
-    # The normal distribution function as tanh of an odd polynomial: GELU within 3e-5 of the erf form.
-    square = tl.minimum(x * x, 49.0)
-    inner = x * (0.7975078843 + square * (0.0370056460 - square * 0.0003515168))
+def gelu(x, COARSE: tl.constexpr):
+    """By tanh of an odd polynomial: within 3e-5 of the erf form, or 5e-4 if `COARSE`."""
+    if COARSE:
+        inner = x * (0.7978845608 + x * x * 0.0356774081)
+    else:
+        square = tl.minimum(x * x, 49.0)
+        inner = x * (0.7975078843 + square * (0.0370056460 - square * 0.0003515168))
     if INTERPRETED:
         tanh = 2 / (1 + tl.exp(-2 * inner)) - 1
     else:
@@ -76,8 +82,8 @@ def gelu(x):
 
 
 @triton.jit
-def apply_gates(total):
+def apply_gates(total, FP8: tl.constexpr):
     pixels: tl.constexpr = total.shape[0]
     width: tl.constexpr = total.shape[1]
     value, gate = total.reshape(pixels, width // (2 * GATE_RUN), 2, GATE_RUN).permute(0, 1, 3, 2).split()
-    return (value * gelu(gate)).reshape(pixels, width // 2)
+    return (value * gelu(gate, FP8)).reshape(pixels, width // 2)
