@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import packing
 from .kernels.attention import attention, short_attention, wide_attention
 from .kernels.elementwise import add_, gate
 from .kernels.gpu import Gpu, Scaled, rehearse, rehearsing
@@ -119,14 +118,13 @@ class FusedOps(Ops):
 
     def upsample(self, x: Tensor, layer: Affine, size: Sequence[int]) -> Tensor:
         assert layer.phases is not None
-        if tuple(size) != (2 * x.shape[2], 2 * x.shape[3]):
+        doubles = tuple(size) == (2 * x.shape[2], 2 * x.shape[3])
+        if doubles and not self.phased:
+            return self._add(F.conv_transpose2d(x, layer.phases, stride=2, padding=1), layer.bias)
+        tile = self._tile(_pixels(x), Affine(layer.phases[0, 0])) if doubles else None
+        if tile is None:
             # Without the bias it is a resnet's convolution, whose kernels are already compiled.
             return self._add(super().upsample(x, layer._replace(bias=None), size), layer.bias)
-        whole = layer.phases.ndim == 4
-        tile = None if whole else self._tile(_pixels(x), Affine(layer.phases[0, 0]))
-        if tile is None:
-            weight = layer.phases if whole else packing.as_transposed(layer.phases)
-            return self._add(F.conv_transpose2d(x, weight, stride=2, padding=1), layer.bias)
         y = x.new_empty(len(x), *size, len(layer.weight))
         for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)):
             phase = Affine(layer.phases[i, j], layer.bias)

@@ -26,14 +26,10 @@ def fold_upsample(weight: Tensor) -> Tensor:
     return sums.unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(3, 5, 0, 2, 4, 1).contiguous()
 
 
-def as_transposed(phases: Tensor) -> Tensor:
-    """`fold_upsample`'s result as the [in, out, 4, 4] weight of a transposed convolution of stride 2."""
-    taps = phases.permute(5, 3, 0, 4, 1, 2).flatten(3, 4).flatten(1, 2)
-    return taps.flip(1, 2).contiguous().permute(0, 3, 1, 2)
-
-
 def transpose_upsample(weight: Tensor) -> Tensor:
-    return as_transposed(fold_upsample(weight))
+    """The same four kernels as the [in, out, 4, 4] weight of a transposed convolution of stride 2."""
+    taps = fold_upsample(weight).permute(5, 3, 0, 4, 1, 2).flatten(3, 4).flatten(1, 2)
+    return taps.flip(1, 2).contiguous().permute(0, 3, 1, 2)
 
 
 def fp8_scale(weight: Tensor) -> Tensor:

@@ -136,7 +136,8 @@ def test_downsample(centred):
 
 @pytest.mark.parametrize("size", [(10, 18), (9, 18), (10, 17)])
 @pytest.mark.parametrize("fold", [packing.fold_upsample, packing.transpose_upsample])
-def test_upsample(tile, size, fold):
+def test_upsample(tile, size, fold, monkeypatch):
+    monkeypatch.setattr(FUSED, "phased", fold is packing.fold_upsample)
     conv = layer(32, 16, 3, 3)
     check("upsample", randn(2, 16, 5, 9), conv._replace(phases=fold(conv.weight).half()), size)
 
