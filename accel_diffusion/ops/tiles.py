@@ -17,7 +17,7 @@ HOPPER_TILES = {(64, 256, 0): 1.0, (128, 128, 0): 0.97, (64, 128, 32): 0.92, (64
 CONVOLUTION_TILES = {(64, 256, 64): 1.0}  # its staged output leaves too little room for short products
 SPLITS = {3: 0.9, 9: 0.7}  # the share of its speed that a tile keeps when it takes only some of the taps
 SPLIT_PIXELS, SPLIT_CHANNELS = 2048, 320  # a convolution this small and deep cannot otherwise fill the GPU
-LIBRARY_TOKENS, LIBRARY_CHANNELS = 4096, 1280  # from this size on, cuBLAS wins a plain 16-bit linear
+LIBRARY_CHANNELS = 1280  # from this depth on, cuBLAS wins a plain 16-bit linear
 WORTHWHILE = 0.7  # below this share, counting idle multiprocessors, the library is faster
 
 
@@ -56,7 +56,7 @@ def choose_tile(
     options = list(candidates(gpu, outputs, side, fp8, gated))
     if channels % 16 or outputs % 16 or not options:
         return None
-    if side == 1 and not (gated or fp8) and pixels >= LIBRARY_TOKENS and channels >= LIBRARY_CHANNELS:
+    if side == 1 and not (gated or fp8) and channels >= LIBRARY_CHANNELS:
         return None
 
     def share(option: tuple[Tile, float]) -> float:
