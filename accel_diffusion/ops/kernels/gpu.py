@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..support import interpreted
@@ -96,6 +96,7 @@ def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """A kernel may start before the results of the one before it are visible. Until here, read only weights."""
+    """A kernel may start before the last one's results are visible. Until here, it may read only weights."""
     if OVERLAP:
         gdc_wait()
+        gdc_launch_dependents()  # only now, so that at most two kernels overlap

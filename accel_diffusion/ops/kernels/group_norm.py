@@ -149,7 +149,7 @@ def group_norm(
     fp8: bool,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | Scaled]:
-    """`x` with any `skip`'s channels after its own, and the norm of that. Both are contiguous, channels last."""
+    """`x` with any `skip`'s channels after its own, and its norm. All are contiguous, channels last."""
     batch, height, width, split = x.shape
     pixels, channels = height * width, split + (0 if skip is None else skip.shape[3])
     lanes, across = triton.next_power_of_2(channels // groups), triton.cdiv(channels, CHANNELS.value)
@@ -187,18 +187,9 @@ def group_norm(
 
     sums, lines = floats(batch, runs, 2, channels), floats(batch, 2, channels)
     reach, scale = (floats(batch, groups), floats(batch)) if fp8 else (None, None)
-    gpu.launch(
-        _sum,
-        (across, runs, batch),
-        x,
-        skip,
-        None if skip is None else joined,
-        sums,
-        pixels,
-        channels,
-        split,
-        maxnreg=128,
-    )
+    tensors = (x, skip, None if skip is None else joined, sums)
+    # With fewer registers, the assembler would issue the loads one by one.
+    gpu.launch(_sum, (across, runs, batch), *tensors, pixels, channels, split, maxnreg=128)
     gpu.launch(
         _combine,
         (groups, batch),

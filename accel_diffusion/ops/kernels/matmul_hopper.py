@@ -63,7 +63,10 @@ def _lay_out(Values, first, outputs, vector):
 
 
 @gluon.jit
-def _serve(p, Ys, Residuals, desk, sizes, XScale, WeightScale, Bias, YScale, SIDE: gl.constexpr, OVERLAP: gl.constexpr):  # fmt: skip
+def _serve(
+    p, Ys, Residuals, desk, sizes, XScale, WeightScale, Bias, YScale,
+    SIDE: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
     """Put on the desk all that the end of a patch needs, then send the result that the group leaves there."""
     staging, biases, weight_scales, by_pixel, ready, staged = desk
     batch, height, width, _, outputs, _, _, down, across, _ = sizes
