@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,10 @@ import pytest
 
 pytest.importorskip("triton")
 
+import triton
+
 from accel_diffusion.ops import kernels
+from accel_diffusion.ops.kernels.gpu import GLUON_RELEASES
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
 
@@ -27,5 +31,7 @@ def test_every_kernel_compiles_and_fits_on_every_architecture():
     assert [row for row in rows if row[3]] == [], "a barrier that is left valid corrupts later kernels"
 
     sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    launched = sources.count("    await_inputs(OVERLAP)")  # once in each kernel
-    assert len({row[1] for row in rows}) >= launched - 1  # the Gluon kernel needs its own Triton release
+    launched = set(re.findall(r"gpu\.launch\(\s*(_\w+)", sources)) | {"_matmul"}
+    if triton.__version__.startswith(GLUON_RELEASES):
+        launched.add("matmul_hopper")
+    assert {row[1] for row in rows} == launched
