@@ -86,7 +86,7 @@ def workloads(model=None):
         decode = partial(pipe.engines["vae_decoder"], latents=latents)
         yield {"workload": "VAE decode, 1024x1024", "ms an image": median_ms(decode, 11)}
     with accelerated(checkpoint, precision=PRECISIONS[-1]) as pipe:
-        for batch in (1, 2, 4):
+        for batch in (1, 2, 4, 8):
             ms = median_ms(partial(draw, pipe, steps=20, num_images_per_prompt=batch), 3) / batch
             name = f"1024x1024, 20 steps, {PRECISIONS[-1]}, batch {batch}"
             yield {"workload": name, "ms an image": ms, "images a second": 1e3 / ms}
