@@ -59,8 +59,11 @@ def read_image(source: Any) -> Image.Image:
         raise InputError(
             f"{name} cannot be read: {error.strerror}. Give the path of a local file."
         ) from error
-    except (OSError, ValueError, SyntaxError, ImageCms.PyCMSError) as error:
-        raise InputError(f"{name} cannot be read: {error}. Use a whole {', '.join(FORMATS)} file.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow reports damaged data with errors of almost any type
+        remedy = f"Use a whole, undamaged {', '.join(FORMATS)} file."
+        raise InputError(f"{name} cannot be read: {error}. {remedy}") from error
     raise too_large
 
 

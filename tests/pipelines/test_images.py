@@ -8,12 +8,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from accel_diffusion.errors import InputError
-from accel_diffusion.pipelines.images import Pictures, open_image, open_mask
+from accel_diffusion.pipelines.images import FORMATS, Pictures, open_image, open_mask
 from tests.pipelines.parity import mask, ours, picture, run
 
 CLEAN = picture(48, 32)
@@ -117,12 +117,16 @@ def test_unreadable(source):
 
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@example("JPEG", {43: 5})  # the orientation is a fraction
+@example("TIFF", {72: 5})  # and here the offset of the pixels
+@example("TIFF", {72: 16})
+@example("AVIF", {81: 147})
 @given(
-    st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF"]),
+    st.sampled_from(FORMATS),
     st.dictionaries(st.integers(0, 150), st.integers(0, 255), max_size=3),
 )
 def test_a_damaged_file_opens_or_is_an_input_error(kind, damage):
-    data = bytearray(sideways(CLEAN, kind).read() if kind != "TIFF" else saved(CLEAN, kind).read())
+    data = bytearray((sideways if kind in ("PNG", "JPEG", "WEBP") else saved)(CLEAN, kind).read())
     for position, value in damage.items():
         data[position] = value
     with suppress(InputError):
