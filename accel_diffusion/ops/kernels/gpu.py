@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..support import interpreted
 
 INTERPRETED = tl.constexpr(interpreted())
-GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+GLUON_RELEASES = ("3.6.", "3.7.")  # add one once tests/ops has passed with it on a GPU
 COMPILERS = 12  # threads
 _rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
 

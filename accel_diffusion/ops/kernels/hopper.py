@@ -14,10 +14,8 @@ from triton.runtime.jit import mangle_type
 
 from .gpu import aligned_strides
 
-# Each has had two names.
-fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-await_group = getattr(gl, "barrier", None) or gl.thread_barrier
+fetch, send = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+await_group = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
 
 def describe(tensor: Tensor, block: list[int]) -> Any:
