@@ -52,6 +52,8 @@ def launch_everything(ops, dtype):
             ops.linear(ops.attention(tokens, *pair, 20, reach=empty(2, 1280)), layer(1280, 1280, dtype=dtype))
         return
     ops.geglu(empty(1, 1, 1280), layer(10240, 1280))
+    shallow = empty(2, 4096, 640)  # deeper linears go to cuBLAS
+    ops.linear_norm(shallow, layer(640, 640), shallow, layer(640), 1e-5)
     small = empty(2, 1280, 8, 8)
     ops.conv(
         ops.group_norm(small, layer(1280), 32, 1e-5, True, empty(2, 1280)), layer(1280, 1280, 3, 3), small
