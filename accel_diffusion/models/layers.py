@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.packing import GATE_RUN, fold_upsample, interleave_gates
-from ..ops.quantization import FORMATS, geglu_bound
+from ..ops.packing import fold_upsample, interleave_gates
+from ..ops.quantization import FORMATS
 from ..ops.reference import Affine, Ops
 from .network import Scope, Tensors, stack_rows
 
@@ -99,7 +99,7 @@ class GEGLU(Linear):
         super().__init__(scope, name, quantize=True)
         weight, bias = f"{name}.weight", f"{name}.bias"
         if self.precision == "fp8":
-            sources, make = [weight, bias, f"{out}.weight"], self._bounded
+            sources, make = [weight, bias, f"{out}.weight"], self.ops.quantize_feed_forward
             self.declare_quantized(scope, name, sources, make)
             scope.declare(bias, sources, make, torch.float32, part=2)
             self.out = Linear(scope, out)
@@ -112,15 +112,6 @@ class GEGLU(Linear):
 
     def gate(self, w: Tensors, x: Tensor) -> Tensor:
         return self.ops.geglu(x, self.tensors(w))
-
-    def _bounded(self, weight: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor, ...]:
-        """Both layers in FP8. Each value is divided by its bound, which moves into the weights of `out`."""
-        weight, bias = interleave_gates(weight), interleave_gates(bias).to(torch.float32, copy=True)
-        bound = geglu_bound(weight, bias)
-        values, scale = self.ops.quantize(weight)
-        for vector in (scale, bias):
-            vector.view(-1, 2, GATE_RUN)[:, 0].div_(bound)
-        return values, scale, bias, *self.ops.quantize(out * bound.view(-1))
 
 
 class Conv(BaseLayer):

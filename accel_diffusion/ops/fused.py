@@ -11,6 +11,7 @@ from torch import Tensor
 from .kernels.attention import attention, short_attention, wide_attention
 from .kernels.eight_bits import Quantized
 from .kernels.elementwise import add_, gate
+from .kernels.geglu_weights import bound_gates
 from .kernels.gpu import Gpu, precompile, precompiling
 from .kernels.group_norm import group_norm
 from .kernels.heads import prepare_heads
@@ -35,6 +36,11 @@ class FusedOps(Ops):
     def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = self._quantized(weight, dithered=self.precision == "fp8")
         return rows.values, rows.scale
+
+    def quantize_feed_forward(self, weight: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor, ...]:
+        *gated, bound = bound_gates(self.gpu, weight.contiguous(), bias.contiguous())
+        rows = self._quantized(out, dithered=True, gate=bound)
+        return *gated, rows.values, rows.scale
 
     def linear(self, x: Activation, layer: Affine, residual: Tensor | None = None) -> Tensor:
         y, residual = self._linear("linear", x, layer, residual)
@@ -259,8 +265,10 @@ class FusedOps(Ops):
     def _precision(self, quantize: bool) -> str | None:
         return self.precision if quantize else None
 
-    def _quantized(self, x: Tensor, dithered: bool = False) -> Activation:
-        return layer_norm(self.gpu, x.contiguous(), None, self.precision, dithered=dithered)[1]
+    def _quantized(self, x: Tensor, dithered: bool = False, gate: Tensor | None = None) -> Activation:
+        return layer_norm(
+            self.gpu, x.contiguous(), None, self.precision, Joining(gate=gate), dithered=dithered
+        )[1]
 
     def _add(self, image: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
         return _image(add_(self.gpu, _pixels(image), bias, residual))

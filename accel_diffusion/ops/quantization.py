@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .packing import GATE_RUN
+from .packing import interleave_gates
 
 FP8_MAX, INT8_MAX = 448.0, 127.0
 ROTATION = 64  # channels in a group
 FP8_GROWTH = 1 + 2**-4  # the most that rounding to FP8 lengthens a vector
+GEGLU_GROWTH = FP8_GROWTH**4  # rounded are the value's row, the gate's row, and the token in each product
 # FP8 weights' scales are multiplied by factors from 1 to 2, this many 256ths apart, at no cost in precision.
 # Otherwise weights that were stored in FP8 would lie on our grid, and a weak LoRA would be rounded away.
 DITHER = 159
@@ -64,15 +65,16 @@ def bound_after_norm(weight: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     return _length(weight) * (longest_token * FP8_GROWTH**2)
 
 
-def geglu_bound(weight: Tensor, bias: Tensor) -> Tensor:
-    """For each output, `bound` such that |geglu(x)| <= bound * (|x|^2 + 1), by Cauchy-Schwarz.
+def bound_gates(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A GEGLU layer in FP8, with its rows interleaved: the weight, its scale, the bias, and `bound`.
 
-    The rows are interleaved, and the result is [runs, `GATE_RUN`]. With `bound` moved into the next layer's
-    weights, a token's length alone gives its FP8 scale.
+    For each output, |geglu(x)| <= bound * (|x|^2 + 1), by Cauchy-Schwarz. The layer's outputs are divided
+    by `bound`, so a token's length alone gives their FP8 scale. The next layer's weights multiply it back.
     """
-    both = _length(weight).hypot_(bias).view(-1, 2, GATE_RUN).prod(1)
-    # Four vectors are rounded to FP8: the value's row, the gate's row, and the token in each product.
-    return both.mul_(FP8_GROWTH**4).clamp_min_(TINY)
+    bound = _length(weight).hypot(bias).view(2, -1).prod(0).mul(GEGLU_GROWTH).clamp_min(TINY)
+    divisor = interleave_gates(torch.cat([bound, torch.ones_like(bound)]))
+    values, scale = quantize(interleave_gates(weight), "fp8")
+    return values, scale / divisor, interleave_gates(bias) / divisor, bound
 
 
 def _length(x: Tensor, order: float = 2) -> Tensor:

@@ -58,6 +58,11 @@ class Ops:
         assert self.precision
         return quantization.quantize(weight, self.precision)
 
+    def quantize_feed_forward(self, weight: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor, ...]:
+        """In FP8: a GEGLU layer's weight, scale and bias, then the weight and scale of the layer after it."""
+        *gated, bound = quantization.bound_gates(weight, bias)
+        return *gated, *self.quantize(out * bound)
+
     def linear(self, x: Tensor, layer: Affine, residual: Tensor | None = None) -> Tensor:
         # Flattened, so that the export is a Gemm on the weight as it is stored.
         y = F.linear(x.flatten(0, -2), layer.weight, layer.bias).view(*x.shape[:-1], layer.weight.shape[0])

@@ -71,6 +71,8 @@ def launch_everything(ops):
     # Without `--tuned`, only the tiles that these sizes choose: all of them would take minutes.
     with patch.object(fused, "precompiling", lambda: isinstance(ops.tiles, EveryTile)):
         launch_transformer(ops, layer)
+    if ops.precision == "fp8":
+        ops.quantize_feed_forward(empty(10240, 1280), empty(10240), empty(1280, 5120))
     if quantize:
         return
     shallow = empty(2, 4096, 640)  # deeper linears go to cuBLAS

@@ -13,7 +13,7 @@ from accel_diffusion.ops.kernels import attention as attention_kernels
 from accel_diffusion.ops.kernels.elementwise import add_
 from accel_diffusion.ops.kernels.group_norm import HELD
 from accel_diffusion.ops.quantization import FORMATS, rotate
-from accel_diffusion.ops.reference import Affine
+from accel_diffusion.ops.reference import Affine, Ops
 from tests.helpers import relative_error
 from tests.ops.kernel_checks import (
     DEVICE,
@@ -235,12 +235,25 @@ class TestFp8:
             weight[5] = weight[53] = F.layer_norm(tokens[0, 0].float(), [64])
         norm = Affine(torch.ones_like(tokens[0, 0]), torch.zeros_like(tokens[0, 0]))
         x = FUSED.layer_norm(tokens, norm, 1e-5, quantize=True)
-        bound = quantization.geglu_bound(*map(packing.interleave_gates, (weight, bias)))
-        divisor = F.pad(bound.flatten(), (0, 48), value=1.0)
-        shrunk = quantised(Affine(weight / divisor[:, None], bias / divisor))
-        y = FUSED.geglu(x, Affine(*map(packing.interleave_gates, shrunk[:3])))
+        packed, scale, shrunk_bias, *_ = FUSED.quantize_feed_forward(weight, bias, randn(16, 48))
+        y = FUSED.geglu(x, Affine(packed, shrunk_bias, scale))
+        apart = packing.interleave_gates(torch.arange(96, device=DEVICE)).argsort()
+        shrunk = Affine(packed.view(torch.int8)[apart].view(packed.dtype), shrunk_bias[apart], scale[apart])
         assert exact(y.values).abs().max() < quantization.FP8_MAX
         assert relative_error(exact(y), REFERENCE.geglu(exact(x), exact(shrunk))) < TOLERANCE["fp8"]
+
+    @pytest.mark.parametrize(("width", "hidden"), [(16, 16), (80, 48), (320, 144)])
+    def test_a_feed_forwards_weights_are_the_references(self, width, hidden):
+        (weight, bias), out = layer(2 * hidden, width)[:2], randn(width, hidden)
+        weight[3] *= 1000
+        weight[5], bias[5] = 0, 0
+        found = FUSED.quantize_feed_forward(weight, bias, out)
+        expected = Ops.quantize_feed_forward(FUSED, weight, bias, out)
+        for own, wanted in zip(found, expected, strict=True):
+            if own.itemsize == 1:  # a value halfway between two may go to either
+                assert (own.view(torch.int8) != wanted.view(torch.int8)).float().mean() < 0.01
+            else:
+                torch.testing.assert_close(own, wanted, rtol=1e-5, atol=0)
 
     @pytest.mark.parametrize(("keys", "head"), [(77, 64), (130, 64), (130, 40)])
     @pytest.mark.parametrize("rows", [1, 2])

@@ -48,6 +48,12 @@ def scale_for(largest, dtype: tl.constexpr):
 
 
 @triton.jit
+def dither(scale, row):
+    """The scale of a row of FP8 weights. See `quantization.DITHER`."""
+    return scale * (1 + (row * DITHER % 256).to(tl.float32) / 256)
+
+
+@triton.jit
 def round_to(x, dtype: tl.constexpr):
     if dtype == tl.int8:  # adding 1.5 * 2^23 leaves the nearest integer in the low bits, faster than `cvt`
         return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..quantization import FORMATS
 from ..reference import Modulation
-from .eight_bits import DITHER, Quantized, magnitude, rotate, round_to, scale_for
+from .eight_bits import Quantized, dither, magnitude, rotate, round_to, scale_for
 from .gpu import Gpu, await_inputs
 
 WARP_CHANNELS = 1536  # the most that one warp holds of a token
@@ -97,7 +97,7 @@ def _layer_norm(
     if YScale is not None:
         ys, scale = _scaled(ys, dtype, LEARNT)
         if DITHERED:
-            scale *= 1 + (token * DITHER % 256).to(tl.float32) / 256
+            scale = dither(scale, token)
         tl.store(YScale + token, scale, token < tokens)
         shrink = 1 / scale
     for start in tl.static_range(0, WIDTH, RUN):

@@ -62,7 +62,7 @@ def split_tile(tile, down, across):
 
 @triton.jit
 def geglu_scale(scale):
-    """FP8: the scale of a token's GEGLU result, from that of the token. See `quantization.geglu_bound`."""
+    """FP8: the scale of a token's GEGLU result, from that of the token. See `quantization.bound_gates`."""
     return scale * scale * FP8_MAX + 1 / FP8_MAX
 
 
