@@ -24,14 +24,14 @@ CLIFFS = {
     "batch": {"num_images_per_prompt": 4},
     "long-prompt": {"prompt": " ".join([PROMPT] * 100)},
     "guidance": {"guided": True},
-    "edit": {"image": 2},  # pictures of the result's size
+    "edit": {"image": True},  # pictures of the result's size
 }
 
 
-def cliff(case):
+def cliff(case, setting):
     request = dict(CLIFFS[case])
     if "image" in request:
-        shape = request["image"], *sized(1024, 1024).values(), 3
+        shape = setting.references, *sized(1024, 1024).values(), 3
         pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         request["image"] = list(map(Image.fromarray, pixels))
     return request
@@ -92,7 +92,9 @@ def cliffs(job):
     subject = with_peer(job)
     with subject.ours(job.precisions[0]) as ours:
         for case in job.cases:
-            request = cliff(case) | {"steps": job.steps or min(subject.setting.steps, CLIFF_STEPS)}
+            request = cliff(case, subject.setting) | {
+                "steps": job.steps or min(subject.setting.steps, CLIFF_STEPS)
+            }
             guides = subject.setting.guidance or subject.setting.true_cfg
             if ("image" in request and not ours.model.edits) or ("guided" in request and not guides):
                 continue

@@ -122,6 +122,7 @@ class Setting(NamedTuple):
     true_cfg: dict | None = None  # the arguments of a guided request, if the usual one is not guided
     arguments: dict | None = None  # of every request
     prompt: str = PROMPT
+    references: int = 2  # pictures in an edit
     twin: str | None = None  # a family whose networks have the same shapes
     encode: Callable = lambda pipe: pipe.encode_prompt(PROMPT)[0][0]
 
@@ -131,6 +132,17 @@ def _base_klein(*arguments, **options):
     return flow.random_klein(*arguments, **options, distilled=False)
 
 
+FLUX1 = Setting(
+    flux1.random_flux,
+    flux1.FLUX,
+    flux1.TINY_FLUX,
+    {"transformer": {"num_layers": 1, "num_single_layers": 2}, "text_encoder_2": {"num_layers": 2}},
+    flux_step,
+    steps=28,
+    published_steps=28,
+    guidance=(3.5, 3.5),
+    true_cfg={"negative_prompt": "", "true_cfg_scale": 4.0},
+)
 FAMILIES = {
     "z-image": Setting(
         flow.random_z_image,
@@ -159,16 +171,11 @@ FAMILIES = {
         guidance=(1.0, 4.0),
         latents=(128, 16),
     ),
-    "flux1": Setting(
-        flux1.random_flux,
-        flux1.FLUX,
-        flux1.TINY_FLUX,
-        {"transformer": {"num_layers": 1, "num_single_layers": 2}, "text_encoder_2": {"num_layers": 2}},
-        flux_step,
-        steps=28,
-        published_steps=28,
-        guidance=(3.5, 3.5),
-        true_cfg={"negative_prompt": "", "true_cfg_scale": 4.0},
+    "flux1": FLUX1,
+    "kontext": FLUX1._replace(
+        build=partial(flux1.random_flux, variant="kontext"),
+        arguments={"max_area": (1024 // SHRINK) ** 2, "_auto_resize": False},
+        references=1,
     ),
     **{
         name: Setting(

@@ -66,7 +66,7 @@ def memory(job):
             for name in sorted(ours.submodels.keys() - {"vae_encoder"}):
                 _ = ours.engines[name]
             loading = {"peak of loading GiB": peak_gib()} if CUDA else {}
-            edit = cliff("edit") | {"steps": min(subject.setting.steps, CLIFF_STEPS)}
+            edit = cliff("edit", subject.setting) | {"steps": min(subject.setting.steps, CLIFF_STEPS)}
             for case, request in ({"": {}} | ({", edit": edit} if ours.model.edits else {})).items():
                 draw = partial(subject.draw, ours, **request)
                 draw(callback_on_step_end=stop)
