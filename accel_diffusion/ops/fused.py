@@ -55,6 +55,10 @@ class FusedOps(Ops):
     def gelu_linear(self, x: Activation, layer: Affine) -> Tensor:
         return self._activated("gelu_linear", x, layer)
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor, quantize: bool = False) -> Activation:
+        joining = Joining(logits=logits.contiguous())
+        return layer_norm(self.gpu, x.contiguous(), None, self._precision(quantize), joining)[1]
+
     def layer_norm(self, x: Tensor, norm: Affine, eps: float, quantize: bool = False) -> Activation:
         return self._layer_norm(x.contiguous(), norm, eps, quantize, Joining())[1]
 

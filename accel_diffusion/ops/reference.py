@@ -106,6 +106,9 @@ class Ops:
     def gelu_linear(self, x: Tensor, layer: Affine) -> Tensor:
         return F.gelu(self.linear(x, layer), approximate="tanh")
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor, quantize: bool = False) -> Tensor:
+        return x * logits.sigmoid()
+
     def add_branch(self, stream: Tensor, branch: Branch) -> Tensor:
         y = reduce(torch.add, (self.linear(x, layer) for x, layer in branch.terms))
         y = y.float() if branch.eps is None else self._normalise(y, branch.eps)

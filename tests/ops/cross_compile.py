@@ -101,6 +101,7 @@ def launch_transformer(ops, layer):
     norms, rope = empty(1, 2, 128).bfloat16(), empty(4128, 128, dtype=torch.float32)
     mixed = ops.joint_attention([(h, wide(11520, 3840))], norms, rope, 30, 1e-5)
     terms = [(mixed, wide(3840, 3840)), (ops.swiglu(h, wide(20480, 3840)), wide(3840, 10240))]
+    ops.sigmoid_gate(x, x, quantize)
     ops.gelu_linear(h, wide(12288, 3840)._replace(bias=empty(12288).bfloat16()))
     ops.modulate(x, Branch(terms[1:], vector, 1e-5), Modulation(vector, None, 1e-5), quantize)
     ops.modulate(x, Branch(terms, vector), Modulation(vector, vector, 1e-6, centred=True), quantize)

@@ -62,6 +62,15 @@ def test_gelu_linear(tile, precision):
     assert relative_error(FUSED.gelu_linear(x, plain), REFERENCE.gelu_linear(*exact([x, plain]))) < ROUNDING
 
 
+@precisions(None, "int8", "fp8")
+@pytest.mark.parametrize("width", [64, 320, 6144])
+def test_sigmoid_gate(precision, width):
+    x, logits = randn(1, 5, width), randn(1, 5, width, scale=4)
+    logits[0, 0, :2] = torch.tensor([-60_000, 60_000])
+    found, expected = FUSED.sigmoid_gate(x, logits, True), REFERENCE.sigmoid_gate(*exact([x, logits]))
+    assert relative_error(exact(found), expected) < TOLERANCE.get(precision, ROUNDING)
+
+
 @precisions(None, "int8")
 @pytest.mark.parametrize("starts", [(3,), (1, 7)])
 def test_runs_of_tokens_take_their_own_modulation(precision, starts):

@@ -17,7 +17,7 @@ from .engine import Uploaded
 
 OPERATIONS = [name for name, member in vars(Ops).items() if callable(member) and not name.startswith("_")]
 # In an ONNX graph, these are the linears and the attention that the reference makes them of.
-COMPOUND = ("swiglu", "gelu_linear", "add_branch", "modulate", "joint_attention")
+COMPOUND = ("swiglu", "gelu_linear", "sigmoid_gate", "add_branch", "modulate", "joint_attention")
 Watch = Callable[[str, str, Callable[[], Any], list[Tensor]], Any]  # (layer, operation, run it, its tensors)
 
 

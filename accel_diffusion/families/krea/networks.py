@@ -35,7 +35,7 @@ class KreaLayers:
 
     def gated(self, w: Tensors, x: Tensor, mixed: Tensor) -> Term:
         """From attention's input and its result."""
-        return self.gate(w, x).sigmoid_().mul_(mixed), self.out.tensors(w)
+        return self.ops.sigmoid_gate(mixed, self.gate(w, x), self.out.quantized), self.out.tensors(w)
 
 
 class FusionBlock(KreaLayers):

@@ -1,4 +1,4 @@
-"""One pass over tokens: a gate, the residual addition, a norm and the cast to 8 bits, each optional."""
+"""One pass over tokens: gates, the residual addition, a norm and the cast to 8 bits, each optional."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,7 +58,8 @@ def _combined(runs, others, MULTIPLY: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "blank", "second", "third"])
 def _layer_norm(
-    X, Fill, Gate, Residual, Sum, Weight, Bias, Y, YScale, tokens, blank, second, third, branch_eps, eps,
+    X, Fill, Logits, Gate, Residual, Sum, Weight, Bias, Y, YScale,
+    tokens, blank, second, third, branch_eps, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr, CENTRED: tl.constexpr, LEARNT: tl.constexpr,
     DITHERED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -82,7 +83,10 @@ def _layer_norm(
         else:
             x = tl.load(X + (place - blank.to(tl.int64) * WIDTH) + start, inside & (token >= blank), 0.0)
             x += tl.load(Fill + start + lane, inside & (token < blank), 0.0)
-        xs += (x.to(tl.float32),)
+        x = x.to(tl.float32)
+        if Logits is not None:
+            x *= tl.sigmoid(tl.load(Logits + place + start, inside, 0.0).to(tl.float32))
+        xs += (x,)
         if Residual is not None:
             residuals += (tl.load(Residual + place + start, inside, 0.0),)
     if branch_eps is not None:
@@ -131,6 +135,7 @@ class Joining(NamedTuple):
     gate: Tensor | None = None
     eps: float | None = None  # of an RMS norm before the gate
     starts: Sequence[int] = ()  # as in `Modulation`, for the gate
+    logits: Tensor | None = None  # one for each value of `x`, which their sigmoid multiplies first
 
 
 ALONE = Joining()
@@ -149,7 +154,7 @@ def layer_norm(
 
     With no `norm`, the stream is only cast. A `learnt` norm's FP8 scale bounds each token's length.
     """
-    residual, fill, gate, branch_eps, gate_starts = joining
+    residual, fill, gate, branch_eps, gate_starts, logits = joining
     scale, shift, eps, centred, starts = norm or (None, None, 0.0, False, gate_starts)
     assert gate is None or list(starts) == list(gate_starts)
     total = x if residual is None or fill is None else torch.empty_like(residual)
@@ -161,7 +166,7 @@ def layer_norm(
     gpu.launch(
         _layer_norm,
         (-(-tokens // rows),),
-        *(x, fill, gate, residual, None if residual is None else total, scale, shift, y, y_scale),
+        *(x, fill, logits, gate, residual, None if residual is None else total, scale, shift, y, y_scale),
         *(
             tokens,
             tokens - x.shape[:-1].numel(),
