@@ -10,6 +10,7 @@ from random_models.sd import TINY
 from tests.pipelines.parity import accelerate, mask, picture, run, tiny
 
 SMALL = {"width": 24, "height": 16, "num_inference_steps": 3}
+SEEDS = 24  # one small picture's error can be twice another's, on either backend
 
 
 def everything(**options):
@@ -33,11 +34,13 @@ def refined(**options):
     return pipe, {"refiner": pipe.load_refiner(models.random_refiner(tiny())), "denoising_end": 0.5}
 
 
-def draw(workflow, **options):
+def draw(workflow, seeds=1, **options):
     pipe, arguments = workflow(**options)
-    noise = torch.randn(1, 4, 2, 3, generator=torch.Generator().manual_seed(0))
+    noises = [torch.randn(1, 4, 2, 3, generator=torch.Generator().manual_seed(seed)) for seed in range(seeds)]
     with pipe:
-        first, second = (run(pipe, **SMALL | arguments, latents=noise) for _ in range(2))
+        first, second = (
+            np.stack([run(pipe, **SMALL | arguments, latents=noise) for noise in noises]) for _ in range(2)
+        )
     assert np.array_equal(first, second)
     return first
 
@@ -63,7 +66,8 @@ def test_in_cuda_graphs(backend, workflow):
 @pytest.mark.gpu
 @pytest.mark.parametrize("workflow", [everything, sd_15, refined])
 def test_in_16_bits_the_kernels_are_as_close_as_pytorch(workflow):
-    fused, plain = (draw(workflow, backend=b, device="cuda") - draw(workflow) for b in ("triton", "torch"))
+    exact = draw(workflow, SEEDS)
+    fused, plain = (draw(workflow, SEEDS, backend=b, device="cuda") - exact for b in ("triton", "torch"))
     assert np.abs(fused).mean() <= 1.2 * np.abs(plain).mean() < 1
 
 

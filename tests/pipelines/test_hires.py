@@ -3,9 +3,11 @@
 import random
 
 import numpy as np
+import PIL
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from PIL import Image
 
 from accel_diffusion.errors import InputError, NonFiniteError
@@ -56,6 +58,8 @@ def test_resizing_is_pillows_to_the_bit(device, monkeypatch):
     rng = np.random.default_rng(0)
     for kind in ["lanczos", "nearest"] * 40:
         old, new = rng.integers(1, 90, (2, 2)).tolist()
+        if new[1] < old[0] and Version(PIL.__version__).major < 13:
+            continue  # since then, a picture that loses rows may lose them before its columns change
         pixels = rng.integers(0, 256, (*old, 3), np.uint8)
         actual = resizing.resize(torch.from_numpy(pixels).permute(2, 0, 1).to(device), *new, kind)
         expected = Image.fromarray(pixels).resize(new, Image.Resampling[kind.upper()])
