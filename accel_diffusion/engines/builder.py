@@ -158,8 +158,8 @@ class EngineBuilder(Closing):
         if self.spares:
             self.spares.trim(sum(other.nbytes for other in self._residents.values()))
         network = submodel.network(Ops())
-        # Only PyTorch's engines choose, call by call, whether a graph is worth its copy of bulky inputs.
-        graphed = network.graphed and (not network.bulky or FOLDERS[backend.name] == "pytorch")
+        # Only PyTorch's engines choose, call by call, whether a graph is worth its copy of the inputs.
+        graphed = network.graphed and (not network.graphed_bytes or FOLDERS[backend.name] == "pytorch")
         try:
             engine = (backend if graphed else _eager(backend)).load(submodel, weights)
         except torch.OutOfMemoryError:

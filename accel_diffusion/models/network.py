@@ -116,6 +116,7 @@ class Network(ABC):
     occasional = False  # it runs once a request, so low-memory mode keeps its weights on the host
     shapes_in_use = 0  # sets of input shapes to keep a captured graph for, if more than engines do
     graphed = True  # as a CUDA graph, which keeps a copy of the inputs and the outputs for each set of shapes
+    graphed_bytes: int | None = None  # a call with more input than this runs without one
     bulky: Collection[str] = ()  # inputs or outputs of up to GiB. Low-memory mode keeps them on the host
     runs_in_bands = False  # its operations are all among those of `BandedOps`
 

@@ -43,7 +43,7 @@ class Qwen3VLEncoder(Qwen3Encoder):
     added after each of the first layers.
     """
 
-    graphed = False  # with pictures, its inputs are large
+    graphed_bytes = 16 << 20  # about 500 tokens. A picture has twice as many
 
     def __init__(self, config: Config, shapes: Shapes, ops: Ops, states: Sequence[int] = ()) -> None:
         text, prefix = text_part(config)

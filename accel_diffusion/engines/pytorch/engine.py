@@ -14,8 +14,6 @@ from ..graphs import MAX_GRAPHS, Feeds, GraphCache, Launch, Repeats
 from ..slab import Slab
 from ..submodel import Submodel
 
-GRAPHED_BYTES = 256 << 20  # the most of a network's bulky inputs that a graph keeps a copy of
-
 
 def scratch_limit(device: torch.device) -> float:
     """Past this many bytes the VAE works in bands: half of what SDXL's weights leave, and at least 2 GiB."""
@@ -63,7 +61,7 @@ class TorchEngine(Engine):
             self.tensors = Uploaded(self.tensors, device)
         self.host_inputs = self.network.bulky if low_memory else ()
         self._repeats, self._summaries = Repeats(), dict[str, Tensor]()
-        self.slab, self._limit = slab, scratch_limit(device)
+        self.slab, self._limit, self._low_memory = slab, scratch_limit(device), low_memory
         self._banded = submodel.network(BandedOps(ops, device)) if self.network.runs_in_bands else None
         capacity = max(MAX_GRAPHS, self.network.shapes_in_use)
         self.graphs = GraphCache(self._bind, slab, capacity, ops.precompile) if slab else None
@@ -83,8 +81,10 @@ class TorchEngine(Engine):
         return self._banded if self._banded and self._scratch_bytes(feeds) > self._limit else self.network
 
     def _suits_a_graph(self, feeds: Feeds) -> bool:
-        copied = sum(feeds[name].nbytes for name in self.network.bulky if name in feeds)
-        return self._network_for(feeds) is self.network and not self.host_inputs and copied <= GRAPHED_BYTES
+        limit = self.network.graphed_bytes
+        if limit and (self._low_memory or sum(feed.nbytes for feed in feeds.values()) > limit):
+            return False
+        return self._network_for(feeds) is self.network
 
     def _run_eagerly(self, feeds: Feeds) -> dict[str, Tensor]:
         network = self._network_for(feeds)

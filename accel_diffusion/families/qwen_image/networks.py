@@ -145,6 +145,7 @@ class QwenImageTransformer(QwenImageBlocks):
     """Returns `velocity` for each of the `patches`, towards noise."""
 
     outputs = ("velocity",)
+    graphed_bytes = 256 << 20
 
     def __init__(self, config: Config, shapes: Shapes, ops: Ops) -> None:
         super().__init__(config, shapes, ops)

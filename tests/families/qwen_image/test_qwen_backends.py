@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from accel_diffusion import Profile
-from accel_diffusion.engines.pytorch import engine
 from accel_diffusion.engines.sizes import sizes_of
 from accel_diffusion.errors import InputError
 from accel_diffusion.models.positions import to_patches
@@ -83,8 +82,9 @@ def test_low_memory_takes_each_blocks_prefix_off_the_device_and_brings_it_back_a
 def test_a_graph_keeps_no_large_prefix(monkeypatch):
     step, captured = accelerate(theirs()).engines["transformer"], []
     monkeypatch.setattr(step, "graphs", lambda feeds: captured.append(feeds["prefix_rope"].shape[0]) or {})
-    monkeypatch.setattr(engine, "GRAPHED_BYTES", 8 * 2 * 128 * 4)  # 8 tokens, in both blocks
-    results = [step(**step.network.example({"patches": 4, "prefix": count}, step.dtype)) for count in (8, 9)]
+    feeds = [step.network.example({"patches": 4, "prefix": count}, step.dtype) for count in (8, 9)]
+    step.network.graphed_bytes = sum(feed.nbytes for feed in feeds[0].values())
+    results = [step(**own) for own in feeds]
     assert captured == [8] and results[1]["velocity"].isfinite().all()
 
 
@@ -179,13 +179,16 @@ def test_low_memory_draws_the_same_bits(precision):
 
 
 @pytest.mark.gpu
-def test_only_a_small_prefix_is_captured(monkeypatch):
+def test_only_a_small_prefix_is_captured():
     with fused() as pipe:
         expected, graphs = run(pipe, **EDIT), pipe.engines["transformer"].graphs
         assert len(graphs) == 2 and pipe.engines["transformer_prefix"].graphs is None
-        graphs.clear()
-        monkeypatch.setattr(engine, "GRAPHED_BYTES", 0)
-        assert (run(pipe, **EDIT) == expected).all() and len(graphs) == 0
+        limited = [pipe.engines[name] for name in ("transformer", "text_encoder")]
+        for engine in limited:
+            assert len(engine.graphs)
+            engine.graphs.clear()
+            engine.network.graphed_bytes = 1
+        assert (run(pipe, **EDIT) == expected).all() and not any(len(engine.graphs) for engine in limited)
 
 
 @pytest.mark.gpu
