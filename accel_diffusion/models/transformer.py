@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..ops.packing import interleave_gates
+from ..ops.packing import interleave
 from ..ops.reference import Affine, Branch, Modulation, Ops
 from .layers import BaseLayer, Linear, suits_eight_bits
 from .network import Dim, Port, Scope, Tensors
@@ -102,8 +102,7 @@ class JointAttention:
 def swiglu_rows(ops: Ops, *parts: Tensor) -> Tensor:
     """From the gates' rows and then the values', apart or in one matrix, as `Ops.swiglu` reads them."""
     gates, values = parts if len(parts) == 2 else parts[0].chunk(2)
-    rows = torch.cat([values, gates])
-    return interleave_gates(rows) if ops.fused else rows
+    return interleave(values, gates) if ops.fused else torch.cat([values, gates])
 
 
 class SwiGLU:

@@ -1,5 +1,6 @@
 """How the kernels want their weights arranged."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -8,7 +9,11 @@ GATE_RUN = 8  # value and gate rows alternate in runs this long, which puts each
 
 def interleave_gates(x: Tensor) -> Tensor:
     """[values; gates] -> alternating runs, so that any tile of the product holds matching pairs."""
-    return x.reshape(2, -1, GATE_RUN, *x.shape[1:]).transpose(0, 1).reshape(x.shape)
+    return interleave(*x.chunk(2))
+
+
+def interleave(values: Tensor, gates: Tensor) -> Tensor:
+    return torch.stack([half.unflatten(0, (-1, GATE_RUN)) for half in (values, gates)], 1).flatten(0, 2)
 
 
 def fold_upsample(weight: Tensor) -> Tensor:

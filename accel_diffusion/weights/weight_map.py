@@ -20,7 +20,7 @@ from .uploads import uploaded
 
 HEADROOM = 4 * 2**30  # bytes of GPU memory that adapters leave free, for scratch and for other engines
 MERGE_BYTES = 128 << 20  # of parameters that are merged at once; a quarter of that where room is short
-COPIES = 16  # results that are stored in one call: a switch is bound by the host
+COPIES = 16  # results that are stored in one call, within those bytes: a switch is bound by the host
 ALIGNMENT = 128  # values, so that a copy inside a larger block suits the same kernels as a fresh tensor
 
 
@@ -276,5 +276,11 @@ class WeightMap:
                 rows.copy_(value)
         derived = self._recipes_of(changed)
         pairs = zip((t for _, t in derived), self._results((r for r, _ in derived), patches), strict=True)
-        while batch := list(islice(pairs, 1 if self.low_memory else COPIES)):
-            torch._foreach_copy_([tensor for tensor, _ in batch], [value for _, value in batch])
+        tensors, values, size = [], [], 0
+        for count, (tensor, value) in enumerate(pairs, 1):
+            tensors.append(tensor)
+            values.append(value)
+            size += value.nbytes
+            if self.low_memory or size >= MERGE_BYTES or len(values) == COPIES or count == len(derived):
+                torch._foreach_copy_(tensors, values)
+                tensors, values, size = [], [], 0

@@ -32,6 +32,7 @@ def random_lora(transformer, seed):
 
 def lora(job):
     subject = Subject(job.family, job.warming)
+    subject.share_blocks()  # which leaves room for our pristine copy
     loras = {name: random_lora(subject.theirs.transformer, seed) for seed, name in enumerate("ab")}
     for precision in job.precisions:
         with job.attempt(precision), subject.ours(precision) as ours:

@@ -94,6 +94,23 @@ def test_the_merging_kernel_gives_the_same_bits_in_any_batch(unet, monkeypatch, 
     assert torch.equal(bits(resident), fresh(weights, recipes, layers, fused=True))
 
 
+@pytest.mark.parametrize("limit", [1, 30_000])
+def test_results_wait_to_be_stored_only_up_to_a_number_of_bytes(unet, monkeypatch, limit):
+    weights, recipes = WeightMap(unet, torch.device("cpu"), torch.float32), recipes_of(unet, True, "int8")
+    resident, layers, waited = weights.resident(recipes), [random_layer(weights, 1)], []
+    store = torch._foreach_copy_
+
+    def watch(tensors, values):
+        waited.append(sum(value.nbytes for value in values[:-1]))
+        store(tensors, values)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", watch)
+    monkeypatch.setattr(weight_map, "MERGE_BYTES", limit)
+    weights.patch(layers)
+    assert limit // 2 <= max(waited) < limit
+    assert torch.equal(bits(resident), fresh(weights, recipes, layers))
+
+
 @pytest.mark.parametrize("shape", [(1, 8), (70, 136), (24, 8, 3, 3), (5, 7), (9,)])
 @pytest.mark.parametrize("ranks", [(1,), (33, 4)])
 def test_the_merging_kernel_rounds_once(shape, ranks):

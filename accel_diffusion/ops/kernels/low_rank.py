@@ -12,6 +12,7 @@ from .gpu import Gpu, await_inputs
 
 ROWS, COLUMNS, RANK = tl.constexpr(64), tl.constexpr(64), tl.constexpr(32)  # at a time
 ALIGNMENT = tl.constexpr(16)  # bytes, of every row but those of `up`
+IN_FLIGHT = 16  # programs for each multiprocessor, at least. One alone would mostly wait for memory
 
 
 class Update(NamedTuple):
@@ -85,4 +86,5 @@ def add_low_rank(gpu: Gpu, updates: Sequence[Update]) -> None:
     lists = (table, torch.int64), (terms, torch.int64), (scales, torch.float32)
     on_host = (torch.tensor(values, dtype=dtype, device="cpu") for values, dtype in lists)
     tables = [tensor.to(like.device, non_blocking=True) for tensor in on_host]
-    gpu.launch(_add_low_rank, (gpu.multiprocessors, len(updates)), like, *tables)
+    programs = gpu.multiprocessors * triton.cdiv(IN_FLIGHT, len(updates))
+    gpu.launch(_add_low_rank, (programs, len(updates)), like, *tables)
