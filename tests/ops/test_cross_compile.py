@@ -62,6 +62,8 @@ def test_every_kernel_fits_and_every_product_is_fed_at_full_width(capability, ti
 
     sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"gpu\.launch\(\s*(\w+)", sources))
+    if capability < 89:
+        launched.remove("_bound_gates")
     if capability != 90:
         launched.remove("_attention")
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
