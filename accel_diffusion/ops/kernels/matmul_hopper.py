@@ -41,7 +41,7 @@ def _fetch(X, Weights, ring, sizes, SIDE: gl.constexpr, OVERLAP: gl.constexpr):
     nbytes: gl.constexpr = PATCHES * X.block_type.nbytes + Weights[0].block_type.nbytes // wide * span
     stage, phase = 0, 1
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        m, n = split_tile(tile, down, across)
+        m, n = split_tile(tile, down, across, SIDE)
         first = 0
         if SIDE == 3:
             real = across * taps // 9
@@ -89,7 +89,7 @@ def _serve(
     phase = 0
     await_inputs(OVERLAP)
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        m, n = split_tile(tile, down, across)
+        m, n = split_tile(tile, down, across, SIDE)
         b, i, j = _locate(m * PATCHES + p, height, width, Ys[0].block_shape[1], Ys[0].block_shape[2])
         for part in gl.static_range(len(Ys)):
             _load_vector(Bias, Gate, n * span + part * wide, outputs, biases[part].index(p))

@@ -103,7 +103,7 @@ def matmul_portable(
     """
     sums: tl.constexpr = tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32
     pixels = batch * height * width
-    m, n = split_tile(tl.program_id(0), tl.cdiv(pixels, PIXELS), tl.cdiv(outputs, WIDE + NARROW))
+    m, n = split_tile(tl.program_id(0), tl.cdiv(pixels, PIXELS), tl.cdiv(outputs, WIDE + NARROW), SIDE)
     pixel, first = m * PIXELS + tl.arange(0, PIXELS), n * (WIDE + NARROW)
     inside, xs = pixel < pixels, _rows(X, m * PIXELS, pixels, channels, PIXELS, DEPTH)
     if SIDE > 1:

@@ -15,7 +15,7 @@ from .eight_bits import FP8_MAX
 from .gpu import INTERPRETED
 
 GATE_RUN = tl.constexpr(packing.GATE_RUN)
-BAND = tl.constexpr(16)  # tiles that sweep the weights together, so that both stay in cache
+BAND = tl.constexpr(16)  # about as many tiles sweep the weights together, so that both stay in cache
 
 
 class Tile(NamedTuple):
@@ -53,10 +53,13 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def split_tile(tile, down, across):
+def split_tile(tile, down, across, SIDE: tl.constexpr):
     """A tile's place in a grid that is walked band by band."""
-    first = tile // (BAND * across) * BAND
-    band, within = tl.minimum(down - first, BAND), tile - first * across
+    height = BAND  # a convolution has few weights, and no register to spare
+    if SIDE == 1:  # bands of even height, since a thin last one would wait for the weights
+        height = tl.cdiv(down, tl.maximum(tl.cdiv(down - BAND // 4, BAND), 1))
+    first = tile // (height * across) * height
+    band, within = tl.minimum(down - first, height), tile - first * across
     return first + within % band, within // band
 
 
