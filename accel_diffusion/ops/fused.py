@@ -218,6 +218,9 @@ class FusedOps(Ops):
         x = self._input_of(layer, x)
         product, tile = self._choose(op, _as_row(x), layer)
         if tile is None:
+            if not product.gated and layer.bias is not None and x.is_cuda:  # a CPU's would be the erf form
+                rows = torch._addmm_activation(layer.bias, x.flatten(0, -2), layer.weight.T, use_gelu=True)
+                return rows.view(*x.shape[:-1], len(layer.weight))
             plain = super().linear(x, layer)
             return gate(self.gpu, plain, op) if product.gated else F.gelu(plain, approximate="tanh")
         y: Activation = _empty(x, len(layer.weight) // (2 if product.gated else 1))

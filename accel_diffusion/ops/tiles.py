@@ -50,7 +50,7 @@ GLUON_CONVOLUTION_TILES = {(128, 256, 64): 1.0}  # its staged output leaves too 
 GLUON_WIDE_TILES = {(128, 128, 64): 0.97}  # the transformers' widths are multiples of 192
 WIDE_CHANNELS = 2560
 LIBRARY_SPEED = 0.7
-LIBRARY_CHANNELS = 1280  # from this depth on, cuBLAS wins a plain 16-bit linear
+LIBRARY_CHANNELS = 1280  # from this depth on, cuBLAS wins a 16-bit linear with no gate. It can fuse a GELU
 
 # The portable kernel's (pixels, wide, narrow, warps, depth, blocks on a multiprocessor). `tune` tries all.
 MMA_TILES = (
@@ -109,16 +109,14 @@ def portable_shapes(gpu: Gpu) -> Sequence[tuple[int, ...]]:
 
 def table_speeds(gpu: Gpu, product: Product) -> Speeds:
     """On a GPU that has not been timed, a library is replaced only where fusing saves a whole pass."""
-    plain_linear = product.op in ("linear", "linear_norm") and not product.precision
+    ungated_linear = product.op in ("linear", "linear_norm", "gelu_linear") and not product.precision
     if gpu.runs_gluon:
-        if plain_linear and product.channels >= LIBRARY_CHANNELS:
+        if ungated_linear and product.channels >= LIBRARY_CHANNELS:
             return {LIBRARY: 1.0}
         speeds: Any = gluon_speeds(gpu, product)
         library: Any = {LIBRARY: LIBRARY_SPEED} if has_library(product) else {}
         return {**speeds, **(split_speeds(product, speeds) or library)}
-    gains_a_pass = (
-        product.gated or product.op == "gelu_linear"
-    ) and gpu.capability not in DATACENTRE_BLACKWELL
+    gains_a_pass = product.gated and gpu.capability not in DATACENTRE_BLACKWELL
     if has_library(product) and not gains_a_pass:
         return {LIBRARY: 1.0}
     table = (HOPPER_SPEEDS if gpu.capability == HOPPER else ()) or DEFAULT_SPEEDS
