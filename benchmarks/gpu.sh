@@ -11,8 +11,13 @@ for name in lora workflows quality serving features accelerated; do
 done
 python -m benchmarks.engines map --out "$out"
 python -m benchmarks.step
-python -m benchmarks.transformers --parts headline cliffs error lora step-cache profile torchao --json "$out/transformers.json"
-python -m benchmarks.transformers --parts memory --precisions int8 --json "$out/transformers-memory.json"
+families=(z-image klein flux1 flux3 flux3-base qwen-image krea)
+python -m benchmarks.transformers --families "${families[@]}" --json "$out/transformers.json" \
+    --parts headline cliffs error lora step-cache profile torchao
+python -m benchmarks.transformers --families kontext --parts cliffs --cases edit --json "$out/kontext.json"
+for family in "${families[@]}"; do
+    python -m benchmarks.transformers --families "$family" --parts memory --precisions int8 --json "$out/$family-memory.json"
+done
 python -m benchmarks.chart "$out"
 
 # Older GPUs' instructions, on this one. That proves their values, and says nothing of those cards' speed.
