@@ -21,22 +21,25 @@ def transformer_panels(rows):
 
 
 def chart(panels, title, path):
-    """`panels` has the rows of each model's bars."""
-    heights = [len(rows) + 1 for rows in panels.values()]
-    figure = Figure(figsize=(8, 1.2 + 0.33 * sum(heights)), layout="constrained")
-    column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (model, rows) in zip(column, panels.items(), strict=True):
+    """`panels` has the rows of each model's bars. The first is above the others, which are in pairs."""
+    first, *others = panels
+    grid = [[first, first], *([*others, "."][i : i + 2] for i in range(0, len(others), 2))]
+    heights = [len(panels[left]) + 1 for left, _ in grid]
+    figure = Figure(figsize=(10, 1.2 + 0.3 * sum(heights)), layout="constrained")
+    places = figure.subplot_mosaic(grid, height_ratios=heights)
+    for model, rows in panels.items():
+        axes = places[model]
         for lossy, (label, colour) in KINDS.items():
             if chosen := [row for row in rows if row.get("lossy") is lossy]:
                 modes, times = ([row[key] for row in chosen] for key in ("mode", "ms"))
                 bars = axes.barh(modes, times, color=colour, label=label)
                 axes.bar_label(bars, [f"{r['ms']:.0f} ms, {r['x compile']:.2f}×" for r in chosen], padding=4)
         axes.invert_yaxis()
-        axes.margins(x=0.25)
+        axes.margins(x=0.25 if model == first else 0.65)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(model, loc="left", fontsize="medium")
-    column[0].legend(loc="lower right", frameon=False)
-    column[-1].set_xlabel("milliseconds from prompt to image; × is the speed against torch.compile")
+    places[first].legend(loc="lower right", frameon=False)
+    figure.supxlabel("milliseconds from prompt to image; × is the speed against torch.compile")
     figure.suptitle(title)
     figure.savefig(path, dpi=110)
 
