@@ -17,6 +17,7 @@ from accel_diffusion.ops import kernels
 from accel_diffusion.ops.kernels.gpu import GLUON_RELEASES
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
+QUICK = (86, 90)  # .ci/run compiles the others too, with the newest Triton
 INSTRUCTIONS = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # the rest have mma.sync
 OPERANDS = {"fp16": "f16", "bf16": "bf16", "fp8e4nv": "e4m3|f8f6f4", "i8": "s8|i8"}
 
@@ -32,7 +33,9 @@ def compiled(*arguments):
 
 
 @pytest.mark.parametrize("tiles", ["--tables", pytest.param("--tuned", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(c, marks=[] if c in QUICK else pytest.mark.slow) for c in SHARED_KIB]
+)
 def test_every_kernel_fits_and_every_product_is_fed_at_full_width(capability, tiles):
     found = compiled(tiles, capability)
     assert [k for k in found if k["shared"] > SHARED_KIB[capability] << 10] == []

@@ -64,7 +64,10 @@ def test_the_vae_keeps_the_precision_of_fp16_past_its_range(kind):
 
 
 @pytest.mark.parametrize("hostile", [False, True])
-def test_unet_in_eight_bits(hostile):
+def test_unet_in_eight_bits(hostile, monkeypatch):
+    if DEVICE.type == "cpu":  # the interpreter would take minutes over the weights. test_kernels.py has those
+        for name in ("quantize", "quantize_feed_forward"):
+            monkeypatch.delattr(FusedOps, name)
     names = [name for name in FORMATS if FusedOps(DEVICE).gpu.capability >= FORMATS[name].capability]
     wide = {"block_out_channels": [32, 64, 64]}  # INT8 takes widths that are multiples of 64
     found = errors(UNet, hostile, *(FusedOps(DEVICE, name) for name in [None, *names]), config=wide)
