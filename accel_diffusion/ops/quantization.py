@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .packing import interleave_gates
+from .packing import interleave, interleave_gates
 
 FP8_MAX, INT8_MAX = 448.0, 127.0
 ROTATION = 64  # channels in a group
@@ -72,7 +72,7 @@ def bound_gates(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     by `bound`, so a token's length alone gives their FP8 scale. The next layer's weights multiply it back.
     """
     bound = _length(weight).hypot(bias).view(2, -1).prod(0).mul(GEGLU_GROWTH).clamp_min(TINY)
-    divisor = interleave_gates(torch.cat([bound, torch.ones_like(bound)]))
+    divisor = interleave(bound, torch.ones_like(bound))
     values, scale = quantize(interleave_gates(weight), "fp8")
     return values, scale / divisor, interleave_gates(bias) / divisor, bound
 
