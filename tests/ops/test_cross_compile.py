@@ -16,7 +16,8 @@ import triton
 from accel_diffusion.ops import kernels
 from accel_diffusion.ops.kernels.gpu import GLUON_RELEASES
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
+# The most that one block may ask for. Hopper comes first, since it takes as long as all the others.
+SHARED_KIB = {90: 227, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
 QUICK = (86, 90)  # .ci/run compiles the others too, with the newest Triton
 INSTRUCTIONS = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # the rest have mma.sync
 OPERANDS = {"fp16": "f16", "bf16": "bf16", "fp8e4nv": "e4m3|f8f6f4", "i8": "s8|i8"}
