@@ -185,7 +185,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, arbi
     strength: Annotated[
         Repainted,
         Option(
-            INPUT, "1 repaints fully. By default 0.75, or 1 with a mask. Without it, klein and Kontext edit."
+            INPUT,
+            "1 repaints fully. By default 0.75, or 1 with a mask. Without it, a model that can edit does.",
         ),
     ] = None
     reference_image: Annotated[
